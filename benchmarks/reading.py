@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 from measure import best_time, time_and_memory
 
 from factorloom.cells.store import CellStore, Selection
-from factorloom.io.molecules import read_molecules
-from factorloom.io.outlines import read_outlines
+from factorloom.io.molecules.outlines import read_outlines
+from factorloom.io.molecules.reader import read_molecules
 
 XENIUM_COLUMNS = [
     *("x_location", "y_location", "z_location"),

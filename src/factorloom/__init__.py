@@ -9,9 +9,9 @@ if TYPE_CHECKING:
     from factorloom.cells.simulate import simulate_cells as simulate_cells
     from factorloom.cells.simulate import simulate_painted as simulate_painted
     from factorloom.errors import InputError as InputError
-    from factorloom.io.molecules import read_molecules as read_molecules
-    from factorloom.io.outlines import read_outlines as read_outlines
-    from factorloom.io.study_tables import read_studies as read_studies
+    from factorloom.io.molecules.outlines import read_outlines as read_outlines
+    from factorloom.io.molecules.reader import read_molecules as read_molecules
+    from factorloom.io.studies.reader import read_studies as read_studies
     from factorloom.loading import load as load
     from factorloom.report.cells import write_cell_report as write_cell_report
     from factorloom.report.comparison import write_comparison_report as write_comparison_report
@@ -36,9 +36,9 @@ _HOMES = {
     "simulate_painted": "cells.simulate",
     "simulate_studies": "studies.simulate",
     "test_genes": "cells.gene_tests",
-    "read_molecules": "io.molecules",
-    "read_outlines": "io.outlines",
-    "read_studies": "io.study_tables",
+    "read_molecules": "io.molecules.reader",
+    "read_outlines": "io.molecules.outlines",
+    "read_studies": "io.studies.reader",
     "validate_studies": "studies.validation",
     "annotate_cells": "scverse.cells",
     "annotate_spatialdata": "scverse.cells",

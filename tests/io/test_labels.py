@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from factorloom.io.labels import Vocabulary
-from factorloom.io.molecules import encode_labels
+from factorloom.io.molecules.reader import encode_labels
+from factorloom.io.tables.labels import Vocabulary
 
 
 def spelled(column):

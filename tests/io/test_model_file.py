@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from factorloom.errors import InputError
-from factorloom.io.model_file import (
+from factorloom.io.results.model_file import (
     create_model,
     model_kind,
     open_model,

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorloom.errors import InputError
-from factorloom.io import scan
-from factorloom.io.molecules import read_molecules
+from factorloom.io.molecules import scan
+from factorloom.io.molecules.reader import read_molecules
 
 
 def table(cell, gene="ACTB", **others):

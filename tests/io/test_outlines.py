@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from shapely import box
 
 from factorloom.errors import InputError
-from factorloom.io.molecules import read_molecules
-from factorloom.io.outlines import read_outlines
+from factorloom.io.molecules.outlines import read_outlines
+from factorloom.io.molecules.reader import read_molecules
 
 SHAPES = {
     "7": box(0, 0, 4, 4),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from factorloom import InputError, read_studies
-from factorloom.io import study_files
+from factorloom.io.studies import files as study_files
 
 IDS = ["007", "7", "NA", "1e3", "2020-01-02", "a-1", *(f"s{i}" for i in range(6))]
 GENES = ["TP53", "MARCH1", "ID1", "OS9", "1,5-AG"]

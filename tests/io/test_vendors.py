@@ -10,8 +10,8 @@ import pytest
 import shapely
 
 from factorloom.errors import InputError
-from factorloom.io.molecules import read_molecules
-from factorloom.io.outlines import read_outlines
+from factorloom.io.molecules.outlines import read_outlines
+from factorloom.io.molecules.reader import read_molecules
 
 SQUARE = [(0, 0), (4, 0), (4, 4), (0, 4), (0, 0)]
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from factorloom.cells.extent import Floats
 from factorloom.cells.fitted import FittedBlock, Located, Rows
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import encode_labels
-from factorloom.io.records import Record, map_arrays
+from factorloom.io.molecules.reader import encode_labels
+from factorloom.io.results.records import Record, map_arrays
 
 # Points answered at once, which bounds the memory for temporaries.
 CHUNK = 1 << 15

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import joblib
 
 from factorloom import __version__
-from factorloom.io.spill import naming
+from factorloom.io.results.spill import naming
 
 Result = TypeVar("Result")
 

@@ -36,7 +36,7 @@ from factorloom.cells.threads import Mapper
 from factorloom.cells.uncertainty import weight_sd
 from factorloom.cells.weights import posterior
 from factorloom.errors import InputError
-from factorloom.io.molecules import Molecules, read_molecules
+from factorloom.io.molecules.reader import Molecules, read_molecules
 
 MAX_FACTORS = 40
 

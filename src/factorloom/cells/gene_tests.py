@@ -16,8 +16,8 @@ from factorloom.cells.extent import Floats
 from factorloom.cells.sample import learning_blocks
 from factorloom.cells.store import CellStore, Selection
 from factorloom.errors import InputError
-from factorloom.io.labels import chosen_labels
-from factorloom.io.molecules import read_molecules
+from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.tables.labels import chosen_labels
 from factorloom.progress import with_progress
 from factorloom.studies.fdr import benjamini_hochberg
 

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from factorloom.cells.extent import Floats
 from factorloom.errors import InputError, name_some
-from factorloom.io.study_columns import find_columns, one_spelling, typed
+from factorloom.io.studies.columns import find_columns, one_spelling, typed
 from factorloom.studies.design import Design, distinct_labels, label_text
 
 Codes = NDArray[np.intp]

@@ -14,7 +14,7 @@ from factorloom.cells.images import FactorImages, factor_images
 from factorloom.cells.shared import Shared
 from factorloom.cells.tables import cluster_genes
 from factorloom.cells.uncertainty import factor_sd
-from factorloom.io.molecules import Molecules, encode_labels, read_molecules
+from factorloom.io.molecules.reader import Molecules, encode_labels, read_molecules
 
 SCALE_NAMES = ["output_scale", "length_scale", "depth_scale"]
 

@@ -16,8 +16,8 @@ from factorloom.cells.comparison import Comparison, compare_groups, shares_by_sa
 from factorloom.cells.sample import learning_blocks
 from factorloom.cells.shared import Shared
 from factorloom.cells.store import CellStore, Selection
-from factorloom.io.labels import chosen_labels
-from factorloom.io.molecules import read_molecules
+from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.tables.labels import chosen_labels
 
 
 class Questions(ABC):

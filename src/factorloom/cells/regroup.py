@@ -14,7 +14,7 @@ from factorloom.cells.plan import Plan
 from factorloom.cells.points import CellPoints
 from factorloom.cells.polygons import compiled
 from factorloom.cells.threads import Mapper
-from factorloom.io.spill import RawFile, StoredArray
+from factorloom.io.results.spill import RawFile, StoredArray
 from factorloom.progress import progress_bar
 
 # Some rows, by column: cell, gene, x, y, and perhaps z and in_nucleus. They may be on disk.

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from factorloom.cells.atlas import MOST_HELD, Atlas
 from factorloom.cells.shared import Shared
-from factorloom.io.model_file import create_model, open_model, read_tree, write_tree
-from factorloom.io.records import read_records, write_records
-from factorloom.io.trees import reporting_damage
+from factorloom.io.results.model_file import create_model, open_model, read_tree, write_tree
+from factorloom.io.results.records import read_records, write_records
+from factorloom.io.results.trees import reporting_damage
 
 if TYPE_CHECKING:
     from factorloom.cells.estimator import FISHFactor

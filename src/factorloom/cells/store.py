@@ -18,9 +18,9 @@ from factorloom.cells.plan import Plan, choose_learning_cells, plan_blocks, usab
 from factorloom.cells.points import CellPoints
 from factorloom.cells.threads import Mapper, block_threads, count_threads
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import MoleculeBatch, Molecules
-from factorloom.io.records import map_arrays
-from factorloom.io.spill import RawFile, Shelf, checksum
+from factorloom.io.molecules.reader import MoleculeBatch, Molecules
+from factorloom.io.results.records import map_arrays
+from factorloom.io.results.spill import RawFile, Shelf, checksum
 from factorloom.progress import progress_bar
 
 # Molecules that take more bytes than this are regrouped on disk.

@@ -23,8 +23,8 @@ from factorloom.cells.shared import Shared
 from factorloom.cells.store import CellStore
 from factorloom.cells.votes import collect_votes
 from factorloom.cells.weights import Tally
-from factorloom.io.records import Record, map_arrays
-from factorloom.io.spill import Shelf
+from factorloom.io.results.records import Record, map_arrays
+from factorloom.io.results.spill import Shelf
 
 
 @dataclass(frozen=True)

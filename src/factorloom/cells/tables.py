@@ -8,7 +8,7 @@ from factorloom.cells.blocks import Geometry
 from factorloom.cells.extent import Floats
 from factorloom.cells.store import CellStore
 from factorloom.cells.sweep import Swept
-from factorloom.io.molecules import Molecules
+from factorloom.io.molecules.reader import Molecules
 
 # A gene's weights are well determined when no standard deviation is above this.
 WELL_DETERMINED = 0.1

@@ -8,9 +8,9 @@ import pandas as pd
 
 from factorloom.cli.common import split_names
 from factorloom.errors import InputError, name_some
-from factorloom.io.labels import encode_labels
-from factorloom.io.study_columns import find_columns
-from factorloom.io.tables import open_table
+from factorloom.io.studies.columns import find_columns
+from factorloom.io.tables.frames import open_table
+from factorloom.io.tables.labels import encode_labels
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _GENE_HEADINGS = ("gene", "genes", "symbol", "gene_symbol", "gene_name", "name", "x")

@@ -16,8 +16,8 @@ from factorloom.cli.cell_choice import chosen_cells, chosen_genes
 from factorloom.cli.cell_inputs import Inputs, as_options
 from factorloom.cli.common import say, split_names
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import Molecules, read_molecules
-from factorloom.io.output import results_folder, work_folder, write_csv
+from factorloom.io.molecules.reader import Molecules, read_molecules
+from factorloom.io.results.output import results_folder, work_folder, write_csv
 from factorloom.report import cell_words as words
 from factorloom.report.cells import write_cell_report
 from factorloom.report.comparison import comparison_findings, write_comparison_report

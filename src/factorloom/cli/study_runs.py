@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from factorloom.cli.common import say
-from factorloom.io.output import results_folder, write_csv
-from factorloom.io.study_columns import find_columns
-from factorloom.io.study_tables import StudyData, read_studies
+from factorloom.io.results.output import results_folder, write_csv
+from factorloom.io.studies.columns import find_columns
+from factorloom.io.studies.reader import StudyData, read_studies
 from factorloom.progress import progress_bar
 from factorloom.report import study_words as words
 from factorloom.report.studies import write_new_samples_report, write_study_report

@@ -14,7 +14,7 @@ from scipy.ndimage import gaussian_filter
 from factorloom.cells.estimator import FISHFactor
 from factorloom.cells.images import FactorImages
 from factorloom.errors import InputError, name_some
-from factorloom.io.labels import normalise_labels
+from factorloom.io.tables.labels import normalise_labels
 from factorloom.report.style import GREY, INK, SEQUENTIAL, axes_or_new, colour, label
 
 PIXELS = 140

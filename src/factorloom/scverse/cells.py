@@ -10,9 +10,9 @@ import pandas as pd
 
 from factorloom.cells.estimator import FISHFactor
 from factorloom.errors import InputError, name_some
-from factorloom.io.labels import encode_labels
-from factorloom.io.molecules import read_molecules
-from factorloom.io.stores import choose_points, choose_shapes
+from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.molecules.stores import choose_points, choose_shapes
+from factorloom.io.tables.labels import encode_labels
 
 if TYPE_CHECKING:
     from anndata import AnnData

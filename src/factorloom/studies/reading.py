@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.study_tables import StudyData, read_studies
+from factorloom.io.studies.reader import StudyData, read_studies
 from factorloom.studies.design import label_text
 from factorloom.studies.estimator import FactorRegression
 

@@ -29,7 +29,7 @@ BY_STUDY = ("n_specific", "specific_loadings", "specific_loadings_sd", "specific
 
 
 def save(model: "FactorRegression", path: str | PathLike[str]) -> None:
-    from factorloom.io.model_file import write_model
+    from factorloom.io.results.model_file import write_model
 
     settings = model.get_params()
     if not isinstance(settings["random_state"], Integral):
@@ -51,7 +51,7 @@ def save(model: "FactorRegression", path: str | PathLike[str]) -> None:
 
 
 def load(cls: type[Model], path: str | PathLike[str]) -> Model:
-    from factorloom.io.model_file import read_model
+    from factorloom.io.results.model_file import read_model
 
     tree = read_model(path, KIND)
     try:

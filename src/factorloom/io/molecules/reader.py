@@ -11,19 +11,19 @@ import pandas as pd
 import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.cell_table import Sheet, match_cells
-from factorloom.io.labels import Vocabulary, as_index, encode_labels, join_text
-from factorloom.io.outlines import Outlines, combine_outlines, read_outlines
-from factorloom.io.scan import MoleculeBatch, Scan
-from factorloom.io.sources import (
+from factorloom.io.molecules.cell_table import Sheet, match_cells
+from factorloom.io.molecules.outlines import Outlines, combine_outlines, read_outlines
+from factorloom.io.molecules.scan import MoleculeBatch, Scan
+from factorloom.io.molecules.sources import (
     Filters,
     Source,
     attach_outlines,
     find_sources,
     with_distinct_names,
 )
-from factorloom.io.table_files import BATCH_ROWS
-from factorloom.io.vendors import is_spoken_for
+from factorloom.io.molecules.vendors import is_spoken_for
+from factorloom.io.tables.files import BATCH_ROWS
+from factorloom.io.tables.labels import Vocabulary, as_index, encode_labels, join_text
 from factorloom.progress import progress_bar
 
 __all__ = ["MoleculeBatch", "Molecules", "encode_labels", "read_molecules"]

@@ -11,10 +11,10 @@ from typing import Any
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import stores, vendors
-from factorloom.io.columns import as_table
-from factorloom.io.outlines import Outlines, vendor_outlines
-from factorloom.io.table_files import Table, open_table, parquet_parts, reading
+from factorloom.io.molecules import stores, vendors
+from factorloom.io.molecules.columns import as_table
+from factorloom.io.molecules.outlines import Outlines, vendor_outlines
+from factorloom.io.tables.files import Table, open_table, parquet_parts, reading
 
 
 @dataclass(frozen=True)

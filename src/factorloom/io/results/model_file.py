@@ -10,8 +10,8 @@ from typing import Any
 import h5py
 
 from factorloom.errors import InputError
-from factorloom.io.atomic import replacing
-from factorloom.io.trees import read_tree, reporting_damage, write_tree
+from factorloom.io.results.atomic import replacing
+from factorloom.io.results.trees import read_tree, reporting_damage, write_tree
 
 __all__ = [
     "FORMAT_VERSION",

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.atomic import replacing
+from factorloom.io.results.atomic import replacing
 
 _STAGING = ".factorloom-partial-"
 _WORK = ".factorloom-work"

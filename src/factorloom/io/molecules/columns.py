@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from factorloom.errors import InputError
-from factorloom.io.labels import PairedVocabulary, Vocabulary, as_index, join_text, unwrap
-from factorloom.io.numbers import parse_numbers
-from factorloom.io.table_files import BATCH_ROWS, Rows, Table, open_table
+from factorloom.io.tables.files import BATCH_ROWS, Rows, Table, open_table
+from factorloom.io.tables.labels import PairedVocabulary, Vocabulary, as_index, join_text, unwrap
+from factorloom.io.tables.numbers import parse_numbers
 
 _FLAGS = {
     **dict.fromkeys(["1", "true", "t", "yes", "y", "nuclear", "nucleus"], 1),

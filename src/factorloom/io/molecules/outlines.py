@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 import shapely
 
-from factorloom.io import vendors
-from factorloom.io.polygons import repair, unite
-from factorloom.io.shapes import read_shapes
+from factorloom.io.molecules import vendors
+from factorloom.io.molecules.polygons import repair, unite
+from factorloom.io.molecules.shapes import read_shapes
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from factorloom.io.hashing import Numbering, fingerprints, object_keys, translate
-from factorloom.io.numbers import tidy_text
+from factorloom.io.tables.hashing import Numbering, fingerprints, object_keys, translate
+from factorloom.io.tables.numbers import tidy_text
 
 TEXT = pa.large_string()
 _BYTE_TYPES = (pa.string(), TEXT, pa.binary(), pa.large_binary())

@@ -12,14 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import vendors
-from factorloom.io.assignment import IN_SEVERAL, OUTSIDE, Assigner
-from factorloom.io.cell_table import ExtraColumn
-from factorloom.io.columns import SAMPLE_MARK, Batch, CellIds, name_cells, read_batches
-from factorloom.io.labels import TEXT, Vocabulary, encode_labels
-from factorloom.io.outlines import Outlines
-from factorloom.io.sources import Source
-from factorloom.io.table_files import BATCH_ROWS, reading
+from factorloom.io.molecules import vendors
+from factorloom.io.molecules.assignment import IN_SEVERAL, OUTSIDE, Assigner
+from factorloom.io.molecules.cell_table import ExtraColumn
+from factorloom.io.molecules.columns import SAMPLE_MARK, Batch, CellIds, name_cells, read_batches
+from factorloom.io.molecules.outlines import Outlines
+from factorloom.io.molecules.sources import Source
+from factorloom.io.tables.files import BATCH_ROWS, reading
+from factorloom.io.tables.labels import TEXT, Vocabulary, encode_labels
 
 MOST_GENES = 250_000
 MOST_CELLS = 20_000_000

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-from factorloom.io.numbers import MISSING_WORDS
+from factorloom.io.tables.numbers import MISSING_WORDS
 
 # In order of preference: with decimal commas, a comma can split the rows as evenly as a semicolon.
 DELIMITERS = "\t;,| "

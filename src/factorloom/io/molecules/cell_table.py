@@ -9,9 +9,9 @@ import pandas as pd
 import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import vendors
-from factorloom.io.columns import CellIds, as_table, read_batches
-from factorloom.io.labels import Vocabulary, as_index, join_text, normalise_labels
+from factorloom.io.molecules import vendors
+from factorloom.io.molecules.columns import CellIds, as_table, read_batches
+from factorloom.io.tables.labels import Vocabulary, as_index, join_text, normalise_labels
 
 _UNSEEN, _VARIES = -2, -3
 # Where most cells span several values of such a column, the ids start again in each.

@@ -12,9 +12,9 @@ import pandas as pd
 import shapely
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.columns import FrameTable
-from factorloom.io.outlines import OutlineFiles, Outlines, read_outlines
-from factorloom.io.table_files import Table, open_table
+from factorloom.io.molecules.columns import FrameTable
+from factorloom.io.molecules.outlines import OutlineFiles, Outlines, read_outlines
+from factorloom.io.tables.files import Table, open_table
 
 # For each coordinate system, the 3 x 3 matrix that leads to it in x and y.
 Transforms = dict[str, np.ndarray]

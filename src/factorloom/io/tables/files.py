@@ -21,8 +21,8 @@ import pyarrow.parquet as pq
 import python_calamine
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import layout
-from factorloom.io.numbers import tidy_text
+from factorloom.io.tables import layout
+from factorloom.io.tables.numbers import tidy_text
 
 BATCH_ROWS = 1 << 20
 MOST_COLUMNS = 2_000_000

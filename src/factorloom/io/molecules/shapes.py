@@ -12,11 +12,11 @@ import pandas as pd
 import shapely
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import vendors
-from factorloom.io.columns import Batch, CellIds, as_table, read_batches
-from factorloom.io.labels import Vocabulary, encode_labels, normalise_labels
-from factorloom.io.polygons import from_rings, trace_outlines
-from factorloom.io.table_files import Table, open_bytes, reading
+from factorloom.io.molecules import vendors
+from factorloom.io.molecules.columns import Batch, CellIds, as_table, read_batches
+from factorloom.io.molecules.polygons import from_rings, trace_outlines
+from factorloom.io.tables.files import Table, open_bytes, reading
+from factorloom.io.tables.labels import Vocabulary, encode_labels, normalise_labels
 
 MOST_GEOJSON_BYTES = 1 << 30
 _KINDS = {"cell": False, "cells": False, "nucleus": True, "nuclei": True, "nuclear": True}

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.numbers import MISSING_WORDS
-from factorloom.io.tables import share_of_numbers, to_numbers
+from factorloom.io.tables.frames import share_of_numbers, to_numbers
+from factorloom.io.tables.numbers import MISSING_WORDS
 
 # Patterns are matched against `plain_name`s.
 STUDY_NAMES = ("study", "study_id", "batch", "batch_id", "cohort", "dataset", "site")

@@ -6,7 +6,7 @@ import pandas as pd
 import shapely
 
 from factorloom.errors import InputError
-from factorloom.io.outlines import Outlines
+from factorloom.io.molecules.outlines import Outlines
 
 OUTSIDE, IN_SEVERAL = -1, -2
 # In tissue, under half of all molecules may lie in cells, but they lie more densely there.

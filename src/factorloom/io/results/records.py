@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from factorloom.io.spill import RawFile, StoredArray, checksum
+from factorloom.io.results.spill import RawFile, StoredArray, checksum
 
 # Nested dicts whose leaves are arrays, in memory or stored.
 Record = dict[str, Any]

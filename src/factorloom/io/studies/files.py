@@ -15,9 +15,15 @@ import pyarrow.parquet as pq
 from scipy import sparse
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import study_columns as columns
-from factorloom.io.study_columns import plain_name, refuse_repeats
-from factorloom.io.tables import ParquetTable, open_table, read_table, share_of_numbers, to_numbers
+from factorloom.io.studies import columns
+from factorloom.io.studies.columns import plain_name, refuse_repeats
+from factorloom.io.tables.frames import (
+    ParquetTable,
+    open_table,
+    read_table,
+    share_of_numbers,
+    to_numbers,
+)
 
 MOST_VALUES = 1_000_000_000
 MOST_BYTES = 16_000_000_000

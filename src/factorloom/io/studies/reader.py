@@ -10,11 +10,10 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import study_columns as columns
-from factorloom.io import study_files as files
-from factorloom.io.study_columns import find_columns, plain_name, refuse_repeats
-from factorloom.io.study_files import Orientation, StudyFile
-from factorloom.io.study_joining import join_sheet, respell, stack
+from factorloom.io.studies import columns, files
+from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
+from factorloom.io.studies.files import Orientation, StudyFile
+from factorloom.io.studies.joining import join_sheet, respell, stack
 
 Names = str | Iterable[str]
 _SUFFIXES = r"(\.(csv|tsv|txt|tab|parquet|xls\w?|ods|h5ad|zarr|gz|bz2|xz|zst|zip))+$"

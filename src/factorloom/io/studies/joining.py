@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import study_files as files
-from factorloom.io.study_columns import hold_labels
-from factorloom.io.study_files import StudyFile
-from factorloom.io.tables import to_numbers
+from factorloom.io.studies import files
+from factorloom.io.studies.columns import hold_labels
+from factorloom.io.studies.files import StudyFile
+from factorloom.io.tables.frames import to_numbers
 
 _SUMMARY_ROWS = ("total", "sum", "mean", "average", "median", "sd")
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from factorloom.errors import InputError
-from factorloom.io.numbers import is_text, judge_numbers, parse_numbers, tidy_text
-from factorloom.io.table_files import BATCH_ROWS, ParquetTable, open_table, reading
+from factorloom.io.tables.files import BATCH_ROWS, ParquetTable, open_table, reading
+from factorloom.io.tables.numbers import is_text, judge_numbers, parse_numbers, tidy_text
 
 __all__ = ["ParquetTable", "open_table", "read_table", "share_of_numbers", "to_numbers"]
 

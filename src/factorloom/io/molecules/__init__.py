@@ -1,0 +1,1 @@
+"""Molecules and outlines, from any instrument's files or any table."""

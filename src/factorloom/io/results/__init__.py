@@ -1,0 +1,1 @@
+"""What is written: the model file, the folder of results, and arrays kept on disk."""

@@ -1,0 +1,1 @@
+"""Samples-by-features tables and their sample sheets."""
