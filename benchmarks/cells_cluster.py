@@ -14,7 +14,8 @@ from loopback import loopback_cluster
 from slides import Slide
 
 import factorloom as fl
-from factorloom.cells import estimator, sweep
+from factorloom.cells import estimator
+from factorloom.cells.results import sweep
 
 ATLAS = 100_000_000
 

@@ -22,7 +22,7 @@ from scipy.optimize import linear_sum_assignment
 from slides import Slide
 
 from factorloom import FISHFactor
-from factorloom.cells import plan, store
+from factorloom.cells.streaming import plan, store
 
 WELL_SEEN = 1000
 

@@ -16,7 +16,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from measure import best_time, time_and_memory
 
-from factorloom.cells.store import CellStore, Selection
+from factorloom.cells.streaming.store import CellStore, Selection
 from factorloom.io.molecules.outlines import read_outlines
 from factorloom.io.molecules.reader import read_molecules
 

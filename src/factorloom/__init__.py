@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from factorloom.cells.estimator import FISHFactor as FISHFactor
-    from factorloom.cells.gene_tests import test_genes as test_genes
+    from factorloom.cells.genes.gene_tests import test_genes as test_genes
     from factorloom.cells.simulate import simulate_cells as simulate_cells
     from factorloom.cells.simulate import simulate_painted as simulate_painted
     from factorloom.errors import InputError as InputError
@@ -35,7 +35,7 @@ _HOMES = {
     "simulate_cells": "cells.simulate",
     "simulate_painted": "cells.simulate",
     "simulate_studies": "studies.simulate",
-    "test_genes": "cells.gene_tests",
+    "test_genes": "cells.genes.gene_tests",
     "read_molecules": "io.molecules.reader",
     "read_outlines": "io.molecules.outlines",
     "read_studies": "io.studies.reader",

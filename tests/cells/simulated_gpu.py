@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import factorloom as fl
-from factorloom.cells import gpu_kernel, kernel, loop
+from factorloom.cells.fitting import loop
+from factorloom.cells.passes import gpu_kernel, kernel
 
 
 def unwrap(value):

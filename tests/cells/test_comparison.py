@@ -6,8 +6,8 @@ from scipy.stats import kstest, wishart
 
 import factorloom as fl
 from factorloom.cells.experiments import move_genes, shuffle_genes, simulate_samples
-from factorloom.cells.groups import find_units
-from factorloom.cells.moderated import Noise, least_squares, regress, wilks_test
+from factorloom.cells.genes.groups import find_units
+from factorloom.cells.genes.moderated import Noise, least_squares, regress, wilks_test
 from factorloom.cells.simulate import draw_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cells are the unit")

@@ -8,12 +8,12 @@ from scipy.stats import kstest
 
 import factorloom as fl
 from factorloom import test_genes
-from factorloom.cells import departures, gene_tests
-from factorloom.cells.blocks import Geometry, prepare_block
-from factorloom.cells.departures import measure_departures, spaced_out
 from factorloom.cells.experiments import repeat_detections, shuffle_genes
-from factorloom.cells.keys import positions_of
-from factorloom.cells.store import CellStore, Selection
+from factorloom.cells.genes import departures, gene_tests
+from factorloom.cells.genes.departures import measure_departures, spaced_out
+from factorloom.cells.geometry.blocks import Geometry, prepare_block
+from factorloom.cells.passes.keys import positions_of
+from factorloom.cells.streaming.store import CellStore, Selection
 
 
 def first_block(molecules):

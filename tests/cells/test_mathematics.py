@@ -11,16 +11,17 @@ from scipy.special import expit
 from sklearn.gaussian_process.kernels import Matern
 
 import factorloom as fl
-from factorloom.cells import profiles, refine
-from factorloom.cells.basis import make_basis
-from factorloom.cells.keys import genes_of, positions_of
-from factorloom.cells.loop import settle
-from factorloom.cells.products import multiply
-from factorloom.cells.sample import learning_blocks
-from factorloom.cells.shared import Shared
-from factorloom.cells.store import CellStore, Selection
-from factorloom.cells.votes import collect_votes
-from factorloom.cells.weights import Tally, best_weights
+from factorloom.cells.fitting import refine
+from factorloom.cells.fitting.basis import make_basis
+from factorloom.cells.fitting.loop import settle
+from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.fitting.votes import collect_votes
+from factorloom.cells.fitting.weights import Tally, best_weights
+from factorloom.cells.geometry import profiles
+from factorloom.cells.passes.keys import genes_of, positions_of
+from factorloom.cells.passes.products import multiply
+from factorloom.cells.streaming.sample import learning_blocks
+from factorloom.cells.streaming.store import CellStore, Selection
 
 
 def one_block(cells, dimensions=2):

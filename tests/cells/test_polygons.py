@@ -6,8 +6,8 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
-from factorloom.cells import polygons
-from factorloom.cells.extent import Boxes, distance_grids, enclose
+from factorloom.cells.geometry import polygons
+from factorloom.cells.geometry.extent import Boxes, distance_grids, enclose
 
 # Whole coordinates give repeated and collinear points.
 clouds = st.lists(st.tuples(st.integers(0, 6), st.integers(0, 6)), max_size=30)

@@ -4,7 +4,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import factorloom as fl
-from factorloom.cells import plan, sweep
+from factorloom.cells.results import sweep
+from factorloom.cells.streaming import plan
 
 LIMITS = {
     "BLOCK_SIZE": 4000,

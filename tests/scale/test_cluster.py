@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import factorloom as fl
-from factorloom.cells import mapping
+from factorloom.cells.streaming import mapping
 from factorloom.cli import cell_runs
 from factorloom.cli.app import main
 from factorloom.errors import InputError
 
 pytest.importorskip("distributed")
-from factorloom.cells import cluster
+from factorloom.cells.streaming import cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 import factorloom as fl
-from factorloom.cells import estimator, store
-from factorloom.cells.checkpoints import Checkpoints
+from factorloom.cells import estimator
+from factorloom.cells.streaming import store
+from factorloom.cells.streaming.checkpoints import Checkpoints
 from factorloom.cli import cell_runs
 from factorloom.cli.app import main
 
@@ -23,7 +24,9 @@ FIT += ["--factors", "2", "--max-iter", "4", "--threads", "2"]
 # The command, which is sent a signal as it starts on its 18th block.
 STOPPED = """
 import itertools, os, sys
-from factorloom.cells import plan, store, sweep
+from factorloom.cells.streaming import plan
+from factorloom.cells.streaming import store
+from factorloom.cells.results import sweep
 from factorloom.cli.app import main
 vars(plan).update({limits})
 store.MOST_HELD, settle, calls = 0, sweep.settle, itertools.count(1)

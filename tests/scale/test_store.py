@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
 import factorloom as fl
-from factorloom.cells import plan, regroup, store, sweep
-from factorloom.cells.mapping import map_blocks
-from factorloom.cells.sample import learning_blocks
-from factorloom.cells.store import CellStore, Selection
-from factorloom.cells.threads import TASKS_PER_THREAD, block_threads
+from factorloom.cells.results import sweep
+from factorloom.cells.streaming import plan, regroup, store
+from factorloom.cells.streaming.mapping import map_blocks
+from factorloom.cells.streaming.sample import learning_blocks
+from factorloom.cells.streaming.store import CellStore, Selection
+from factorloom.threads import TASKS_PER_THREAD, block_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
 

@@ -13,30 +13,31 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from factorloom.cells import gene_tests, saving
-from factorloom.cells.anatomy import describe_factors
-from factorloom.cells.atlas import Atlas
-from factorloom.cells.backend import open_backend
-from factorloom.cells.blocks import Block, Geometry
-from factorloom.cells.checkpoints import Checkpoints
-from factorloom.cells.examples import example_molecules
-from factorloom.cells.fitted import Rows
-from factorloom.cells.loop import learn
+from factorloom.cells import saving
+from factorloom.cells.fitting.loop import learn
+from factorloom.cells.fitting.rank import choose_rank
+from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.fitting.start import embed_genes, first_weights
+from factorloom.cells.fitting.weights import posterior
+from factorloom.cells.genes import gene_tests
+from factorloom.cells.geometry.blocks import Block, Geometry
 from factorloom.cells.queries import SCALE_NAMES, Queries
 from factorloom.cells.questions import Questions
-from factorloom.cells.rank import choose_rank
-from factorloom.cells.sample import learning_blocks
-from factorloom.cells.shared import Shared
-from factorloom.cells.spillover import measure_spillover, spillover_notes
-from factorloom.cells.start import embed_genes, first_weights
-from factorloom.cells.store import CellStore
-from factorloom.cells.sweep import Swept, Totals, sweep
-from factorloom.cells.tables import cell_tables, describe_fit, gene_table
-from factorloom.cells.threads import Mapper
-from factorloom.cells.uncertainty import weight_sd
-from factorloom.cells.weights import posterior
+from factorloom.cells.results.anatomy import describe_factors
+from factorloom.cells.results.atlas import Atlas
+from factorloom.cells.results.examples import example_molecules
+from factorloom.cells.results.fitted import Rows
+from factorloom.cells.results.spillover import measure_spillover, spillover_notes
+from factorloom.cells.results.sweep import Swept, Totals, sweep
+from factorloom.cells.results.tables import cell_tables, describe_fit, gene_table
+from factorloom.cells.results.uncertainty import weight_sd
+from factorloom.cells.streaming.backend import open_backend
+from factorloom.cells.streaming.checkpoints import Checkpoints
+from factorloom.cells.streaming.sample import learning_blocks
+from factorloom.cells.streaming.store import CellStore
 from factorloom.errors import InputError
 from factorloom.io.molecules.reader import Molecules, read_molecules
+from factorloom.threads import Mapper
 
 MAX_FACTORS = 40
 

@@ -6,14 +6,14 @@ import numpy as np
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from factorloom.cells.anatomy import radii_at
-from factorloom.cells.atlas import Atlas, require_columns
-from factorloom.cells.extent import Floats
-from factorloom.cells.fitted import FittedBlock, Located, Rows
-from factorloom.cells.images import FactorImages, factor_images
-from factorloom.cells.shared import Shared
-from factorloom.cells.tables import cluster_genes
-from factorloom.cells.uncertainty import factor_sd
+from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.results.anatomy import radii_at
+from factorloom.cells.results.atlas import Atlas, require_columns
+from factorloom.cells.results.fitted import FittedBlock, Located, Rows
+from factorloom.cells.results.images import FactorImages, factor_images
+from factorloom.cells.results.tables import cluster_genes
+from factorloom.cells.results.uncertainty import factor_sd
 from factorloom.io.molecules.reader import Molecules, encode_labels, read_molecules
 
 SCALE_NAMES = ["output_scale", "length_scale", "depth_scale"]

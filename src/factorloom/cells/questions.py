@@ -10,12 +10,12 @@ from typing import Any
 import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
-from factorloom.cells import gene_tests
-from factorloom.cells.backend import open_backend
-from factorloom.cells.comparison import Comparison, compare_groups, shares_by_sample
-from factorloom.cells.sample import learning_blocks
-from factorloom.cells.shared import Shared
-from factorloom.cells.store import CellStore, Selection
+from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.genes import gene_tests
+from factorloom.cells.genes.comparison import Comparison, compare_groups, shares_by_sample
+from factorloom.cells.streaming.backend import open_backend
+from factorloom.cells.streaming.sample import learning_blocks
+from factorloom.cells.streaming.store import CellStore, Selection
 from factorloom.io.molecules.reader import read_molecules
 from factorloom.io.tables.labels import chosen_labels
 

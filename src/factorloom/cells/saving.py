@@ -4,8 +4,8 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from factorloom.cells.atlas import MOST_HELD, Atlas
-from factorloom.cells.shared import Shared
+from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.results.atlas import MOST_HELD, Atlas
 from factorloom.io.results.model_file import create_model, open_model, read_tree, write_tree
 from factorloom.io.results.records import read_records, write_records
 from factorloom.io.results.trees import reporting_damage

@@ -11,7 +11,7 @@ import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
 from factorloom.cells.estimator import MAX_FACTORS, FISHFactor
-from factorloom.cells.gene_tests import FDR, with_tests
+from factorloom.cells.genes.gene_tests import FDR, with_tests
 from factorloom.cli.cell_choice import chosen_cells, chosen_genes
 from factorloom.cli.cell_inputs import Inputs, as_options
 from factorloom.cli.common import say, split_names

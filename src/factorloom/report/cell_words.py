@@ -2,10 +2,10 @@
 
 import pandas as pd
 
-from factorloom.cells.anatomy import DEPTH_PATTERNS, PATTERNS
 from factorloom.cells.estimator import FISHFactor
-from factorloom.cells.gene_tests import FDR
-from factorloom.cells.spillover import spillover_notes
+from factorloom.cells.genes.gene_tests import FDR
+from factorloom.cells.results.anatomy import DEPTH_PATTERNS, PATTERNS
+from factorloom.cells.results.spillover import spillover_notes
 from factorloom.report.style import shorten
 
 _DESCRIPTIONS = PATTERNS | DEPTH_PATTERNS

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sklearn.utils.validation import check_is_fitted
 
-from factorloom.cells.anatomy import DEPTH_PATTERNS
 from factorloom.cells.estimator import FISHFactor
-from factorloom.cells.images import FactorImages
-from factorloom.cells.tables import WELL_DETERMINED
+from factorloom.cells.results.anatomy import DEPTH_PATTERNS
+from factorloom.cells.results.images import FactorImages
+from factorloom.cells.results.tables import WELL_DETERMINED
 from factorloom.report import cell_maps as maps
 from factorloom.report import cell_plots as plots
 from factorloom.report import cell_words as words

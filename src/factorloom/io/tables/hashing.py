@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numba import types
 
+from factorloom.compiling import compiled, frozen
+
 _LOW = np.uint64(0xFFFFFFFF)
 _HIGH = ~_LOW
 _NO_TAGS = np.empty(0, np.uint64)
@@ -30,7 +32,7 @@ class Numbering:
 
     def add(self, keys: np.ndarray, tags: np.ndarray = _NO_TAGS) -> tuple[np.ndarray, np.ndarray]:
         """Each key's number, and the rows at which new keys first stood."""
-        keys, tags = _frozen(keys.view(np.uint64)), _frozen(tags)
+        keys, tags = frozen(keys.view(np.uint64)), frozen(tags)
         numbers, firsts = np.empty(len(keys), np.int32), np.empty(len(keys), np.int64)
         before, row = self.size, 0
         while True:
@@ -56,14 +58,14 @@ def fingerprints(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     offsets = np.frombuffer(offsets, np.int64 if wide else np.int32, text.offset + len(text) + 1)
     offsets = offsets[text.offset :].astype(np.int64, copy=False)
     keys, tags = np.empty((2, len(text)), np.uint64)
-    _fingerprint(_frozen(offsets), _frozen(np.frombuffer(data or b"", np.uint8)), keys, tags)
+    _fingerprint(frozen(offsets), frozen(np.frombuffer(data or b"", np.uint8)), keys, tags)
     return keys, tags
 
 
 def object_keys(objects: np.ndarray) -> tuple[np.ndarray, ...]:
     """Keys that agree only for equal objects, and hold as long as the array does."""
     layout = objects.__array_interface__ | {"typestr": np.dtype(np.uintp).str, "descr": None}
-    addresses = _frozen(np.asarray(SimpleNamespace(__array_interface__=layout)))
+    addresses = frozen(np.asarray(SimpleNamespace(__array_interface__=layout)))
     # Rows mostly share their strings, and then addresses are the quickest way to tell them apart.
     first = addresses[: 1 << 16]
     if Numbering().add(first)[1].size < 0.9 * len(first):
@@ -80,14 +82,7 @@ def translate(numbers: np.ndarray, codes: np.ndarray) -> np.ndarray:
     return numbers
 
 
-def _frozen(array: np.ndarray) -> np.ndarray:
-    """One array type for the kernels, so that each is compiled once."""
-    view = np.ascontiguousarray(array).view()
-    view.flags.writeable = False
-    return view
-
-
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _mix(bits: np.uint64) -> np.uint64:
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)  # SplitMix64
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -106,7 +101,7 @@ def _hash(data: np.ndarray, at: np.uint64, end: np.uint64) -> tuple[np.uint64, n
     return key, tag
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _fingerprint(offsets: np.ndarray, data: np.ndarray, keys: np.ndarray, tags: np.ndarray) -> None:
     for row in range(len(keys)):
         keys[row], tags[row] = _hash(data, np.uint64(offsets[row]), np.uint64(offsets[row + 1]))
@@ -125,7 +120,7 @@ def _fingerprint_strings(addresses: np.ndarray, keys: np.ndarray, tags: np.ndarr
             keys[row], tags[row] = _hash(data, np.uint64(0), np.uint64(size[0]))
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _number(
     keys: np.ndarray,
     tags: np.ndarray,
@@ -153,7 +148,7 @@ def _number(
     return len(keys), size
 
 
-@numba.njit(nogil=True, cache=True)
+@compiled
 def _translate(numbers: np.ndarray, codes: np.ndarray) -> None:
     for row in range(len(numbers)):
         if numbers[row] >= 0:

@@ -1,0 +1,83 @@
+"""Choosing the number of factors on held-out molecules."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+from factorloom.cells.fitting.loop import learn
+from factorloom.cells.fitting.refine import State, softplus
+from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.fitting.start import embed_genes, first_weights
+from factorloom.cells.geometry.blocks import Block
+from factorloom.cells.passes import kernel
+from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.passes.keys import genes_of, uniform_of
+from factorloom.threads import Mapper
+
+HELD_OUT = 0.2
+# A further factor must gain both: nats for each molecule, and standard errors of that gain.
+LEAST_GAIN, LEAST_ERRORS = 0.002, 2.0
+# Edges go on sharpening after the weights stop, so a trial that ran longer would seem better.
+TRIAL_ROUNDS = 12
+
+
+def choose_rank(
+    blocks: Sequence[Block],
+    n_genes: int,
+    most: int,
+    smoothness: float,
+    seed: int,
+    run: Mapper,
+    device: str,
+) -> tuple[Shared, pd.DataFrame]:
+    """Add factors while each better predicts held-out molecules' genes from their positions.
+
+    Returns the shared parameters of the chosen trial, and a row of evidence for each trial.
+    """
+    train, test = zip(*run(partial(_split, seed=seed), blocks), strict=True)
+    embedding = embed_genes(train, n_genes, most - 1, run)
+    dimensions = 2 if blocks[0].shape[0] == 1 else 3
+    chosen = Shared.around(np.ones((n_genes, 1)), dimensions, smoothness)
+    best = np.zeros(sum(int(block.counts.sum()) for block in test))
+    rows = [(1, 0.0, np.nan, np.nan)]
+    for n_factors in range(2, most + 1):
+        start = Shared.around(first_weights(embedding, n_factors, seed), dimensions, smoothness)
+        trial = learn(train, start, run, TRIAL_ROUNDS, 0, device)
+        scores = run(partial(_gene_scores, shared=trial.shared), train, test, trial.states)
+        score = np.concatenate(list(scores))
+        gain, error = np.mean(score - best), np.std(score - best) / np.sqrt(len(score))
+        rows.append((n_factors, score.mean(), gain, error))
+        if not gain > max(LEAST_GAIN, LEAST_ERRORS * error):
+            break
+        chosen, best = trial.shared, score
+    evidence = pd.DataFrame(rows, columns=["n_factors", "score", "gain", "standard_error"])
+    evidence["chosen"] = evidence["n_factors"] == chosen.weights.shape[1]
+    return chosen, evidence.set_index("n_factors")
+
+
+def _split(block: Block, seed: int) -> tuple[Block, Block]:
+    draw = np.where(block.filled, uniform_of(block.keys, seed), 1)
+    held = draw <= np.sort(draw)[np.arange(len(draw)), (HELD_OUT * block.counts).astype(int), None]
+    held &= (block.counts > 2)[:, None]
+    return block.keep(~held), block.keep(held)
+
+
+def _gene_scores(train: Block, test: Block, state: State, shared: Shared) -> Floats:
+    """How much each held-out position raises the log probability of its gene, in its cell."""
+    grids = softplus(state.field)[0]
+    grids /= grids @ train.quadrature[:, :, None]
+    factors = kernel.read(test.keys, test.counts, test.shape, shared.padded_weights, grids)[0]
+    # The cell's genes are mixed as in all its molecules, so one factor scores exactly 0.
+    mixture = sum(_own_weights(part, shared).sum(axis=1) for part in (train, test))
+    mixture = mixture / (train.counts + test.counts)[:, None]
+    filled = test.filled
+    own = np.einsum("csk,csk->cs", _own_weights(test, shared), factors)[filled]
+    return np.log(own / np.einsum("ck,csk->cs", mixture, factors)[filled])
+
+
+def _own_weights(block: Block, shared: Shared) -> Floats:
+    """Each slot's gene's weights, and zeros in unfilled slots."""
+    weights = np.pad(shared.padded_weights, [(0, 1), (0, 0)])
+    return weights.take(genes_of(block.keys), axis=0, mode="clip")

@@ -1,0 +1,1 @@
+"""Each cell's extent and grid, and the block that holds them."""

@@ -1,0 +1,218 @@
+"""Compiled plane geometry for many cells at once. No result depends on the order of the points.
+
+Points and edges are ragged: those of cell i are `starts[i] : starts[i + 1]`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import shapely
+from numpy.typing import NDArray
+
+from factorloom.compiling import compiled, vectorised
+
+
+@dataclass(frozen=True)
+class Polygons:
+    """One shape for each cell, perhaps empty, in pieces or with holes."""
+
+    edges: NDArray[np.float64]  # (edges, 4): x and y of each edge's two ends
+    starts: NDArray[np.int64]
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        return np.diff(self.starts)
+
+    @property
+    def owners(self) -> NDArray[np.int64]:
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    def where(self, chosen: NDArray[np.bool_], other: "Polygons") -> "Polygons":
+        """These shapes for the chosen cells, and the other's for the rest."""
+        mine, theirs = chosen[self.owners], ~chosen[other.owners]
+        owners = np.concatenate([self.owners[mine], other.owners[theirs]])
+        edges = np.concatenate([self.edges[mine], other.edges[theirs]])
+        return Polygons(edges[np.argsort(owners, kind="stable")], starts_of(owners, len(chosen)))
+
+    def total(self, by_edge: NDArray[np.float64]) -> NDArray[Any]:
+        return np.bincount(self.owners, by_edge, len(self.sizes))
+
+    def perimeters(self) -> NDArray[np.float64]:
+        return self.total(np.hypot(*(self.edges[:, 2:] - self.edges[:, :2]).T))
+
+    def areas(self) -> NDArray[np.float64]:
+        x0, y0, x1, y1 = self.edges.T
+        return np.abs(self.total((x1 - x0) * (y0 + y1 - 2 * y0[self.starts[self.owners]]))) / 2
+
+
+def starts_of(owners: NDArray[Any], n_cells: int) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=n_cells))])
+
+
+def from_shapes(shapes: NDArray[np.object_]) -> Polygons:
+    """From Shapely polygons and multipolygons, with None for a cell that has none."""
+    parts, part_owner = shapely.get_parts(shapes, return_index=True)
+    rings, ring_part = shapely.get_rings(shapely.orient_polygons(parts), return_index=True)
+    points, point_ring = shapely.get_coordinates(rings, return_index=True)
+    joined = point_ring[1:] == point_ring[:-1]
+    owners = part_owner[ring_part[point_ring[1:][joined]]]
+    return Polygons(np.hstack([points[:-1], points[1:]])[joined], starts_of(owners, len(shapes)))
+
+
+def convex_hulls(x: NDArray[Any], y: NDArray[Any], starts: NDArray[np.int64]) -> Polygons:
+    """The convex hull of each cell's points."""
+    most = int(np.diff(starts).max())
+    edges, edge_starts = np.empty((len(x) + 2 * len(starts), 4)), np.zeros_like(starts)
+    _quickhull(x, y, starts, edges, edge_starts, np.empty((most, 2)), np.empty((most + 2, 6)))
+    return Polygons(edges[: edge_starts[-1]], edge_starts)
+
+
+@compiled
+def _gather_outside(
+    points: Any, first: int, last: int, ax: float, ay: float, bx: float, by: float
+) -> int:
+    """Move the points to the right of the line from a to b to the front, and say where they end."""
+    for index in range(first, last):
+        x, y = points[np.uint64(index), 0], points[np.uint64(index), 1]
+        source, target = np.uint64(index), np.uint64(first)
+        points[source, 0], points[source, 1] = points[target, 0], points[target, 1]
+        points[target, 0], points[target, 1] = x, y
+        first += (x - ax) * (by - ay) > (y - ay) * (bx - ax)
+    return first
+
+
+@compiled
+def _farthest(points: Any, first: int, last: int, dx: float, dy: float) -> tuple[float, float]:
+    best, best_x, best_y = -np.inf, 0.0, 0.0
+    for index in range(first, last):
+        x, y = points[np.uint64(index), 0], points[np.uint64(index), 1]
+        reach = x * dx + y * dy
+        if reach >= best and (reach > best or x < best_x or (x == best_x and y < best_y)):
+            best, best_x, best_y = reach, x, y
+    return best_x, best_y
+
+
+@compiled
+def _quickhull(
+    x: Any, y: Any, starts: Any, edges: Any, edge_starts: Any, points: Any, stack: Any
+) -> None:
+    n_edges = np.int64(0)
+    for cell in range(len(starts) - 1):
+        first: Any = np.int64(0)  # a plain 0 would compile the helpers once more, for that value
+        last = starts[cell + 1] - starts[cell]
+        for index in range(last):
+            points[index, 0], points[index, 1] = x[starts[cell] + index], y[starts[cell] + index]
+        # The first chord leads from the leftmost point, by way of the rightmost, back to itself.
+        ax, ay = _farthest(points, first, last, -1.0, 0.0)
+        cx, cy = _farthest(points, first, last, 1.0, 0.0)
+        bx, by, waiting = ax, ay, 0
+        while last > first:
+            for x0, y0, x1, y1 in ((ax, ay, cx, cy), (cx, cy, bx, by)):
+                end = _gather_outside(points, first, last, x0, y0, x1, y1)
+                if end > first:
+                    stack[waiting, 4], stack[waiting, 5] = first, end
+                    row = stack[waiting]
+                    waiting += 1
+                else:
+                    row = edges[n_edges]
+                    n_edges += 1
+                row[0], row[1], row[2], row[3] = x0, y0, x1, y1
+                first = end
+            if waiting == 0:
+                break
+            waiting -= 1
+            row = stack[waiting]
+            ax, ay, bx, by, first, last = row[0], row[1], row[2], row[3], int(row[4]), int(row[5])
+            cx, cy = _farthest(points, first, last, by - ay, ax - bx)
+        edge_starts[cell + 1] = n_edges
+
+
+@vectorised
+def signed_distances(edges: Any, starts: Any, x: Any, y: Any, nearest: Any, sign: Any) -> None:
+    """For points (cells, points), lower `nearest` to the squared distance to the cell's edges.
+
+    `sign` is flipped for each edge that a ray from the point crosses.
+    """
+    zero, one = np.float32(0), np.float32(1)
+    for cell in range(len(starts) - 1):
+        for edge in range(starts[cell], starts[cell + 1]):
+            ax, ay, by = edges[edge, 0], edges[edge, 1], edges[edge, 3]
+            dx, dy = edges[edge, 2] - ax, by - ay
+            inverse = one / max(dx * dx + dy * dy, np.float32(1e-30))
+            for point in range(x.shape[1]):
+                px, py = x[cell, point] - ax, y[cell, point] - ay
+                along = min(max((px * dx + py * dy) * inverse, zero), one)
+                gap_x, gap_y = px - along * dx, py - along * dy
+                nearest[cell, point] = min(nearest[cell, point], gap_x * gap_x + gap_y * gap_y)
+                spans = (ay > y[cell, point]) != (by > y[cell, point])
+                crosses = spans & ((px * dy < py * dx) == (dy > zero))
+                sign[cell, point] *= -one if crosses else one
+
+
+@vectorised
+def carve_bays(depth: Any, occupied: Any, spacing: Any, least_radius: Any, columns: Any) -> None:
+    """Cut from each cell's signed distances the large empty discs that open to the outside.
+
+    `depth` and `occupied` are (cells, rows, columns), and `spacing` is (cells, y and x).
+    """
+    n_cells, n_rows, n_columns = depth.shape
+    for cell in range(n_cells):
+        dy, dx = spacing[cell, 0], spacing[cell, 1]
+        # A molecule lies up to half a diagonal from the node that it marks.
+        slack = 0.5 * np.sqrt(dx * dx + dy * dy)
+        for _ in range(3):
+            carved = False
+            for row in range(n_rows):
+                for column in range(n_columns):
+                    columns[column] = 1e30
+                for other in range(n_rows):
+                    gap = (dy * (row - other)) ** 2
+                    for column in range(n_columns):
+                        if occupied[cell, other, column]:
+                            columns[column] = min(columns[column], gap)
+                for column in range(n_columns):
+                    if occupied[cell, row, column] or depth[cell, row, column] < -slack:
+                        continue
+                    radius = 1e30
+                    for other in range(n_columns):
+                        radius = min(radius, columns[other] + (dx * (column - other)) ** 2)
+                    radius = np.sqrt(radius) - slack
+                    if radius < max(least_radius[cell], depth[cell, row, column]):
+                        continue
+                    carved = True
+                    for i in range(n_rows):
+                        for j in range(n_columns):
+                            away = np.sqrt((dy * (i - row)) ** 2 + (dx * (j - column)) ** 2)
+                            depth[cell, i, j] = min(depth[cell, i, j], away - radius)
+            if not carved:
+                break
+
+
+@compiled
+def mark_strays(values: Any, starts: Any, stray: Any, bins: Any) -> None:
+    """Mark points far beyond the span that holds 95% of their cell, along one coordinate."""
+    n_bins = len(bins)
+    for cell in range(len(starts) - 1):
+        own = values[starts[cell] : starts[cell + 1]]
+        low, high = np.inf, -np.inf
+        for index in range(len(own)):
+            low, high = min(low, own[index]), max(high, own[index])
+        if not high > low:
+            continue
+        scale = (n_bins - 1e-3) / (high - low)
+        for index in range(n_bins):
+            bins[index] = 0
+        for index in range(len(own)):
+            bins[np.uint64((own[index] - low) * scale)] += 1
+        first, last, spare = 0, n_bins - 1, 1 + len(own) // 20
+        while min(bins[first], bins[last]) <= spare and first < last:
+            if bins[first] <= bins[last]:
+                first, spare = first + 1, spare - bins[first]
+            else:
+                last, spare = last - 1, spare - bins[last]
+        reach = 4 * (last + 1 - first)
+        if reach < n_bins:
+            for index in range(len(own)):
+                place = (own[index] - low) * scale
+                stray[starts[cell] + index] |= place < first - reach or place > last + 1 + reach

@@ -1,0 +1,59 @@
+"""Products of many tiny matrices. BLAS takes a lock for each one, so threads would queue."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from factorloom.cells.passes.arrays import Array
+from factorloom.cells.passes.lanes import LANES, load, store
+from factorloom.compiling import vectorised
+
+ROWS_AT_ONCE = 4
+
+
+def multiply(left: Array, right: Array) -> Array:
+    """`left @ right`, where either stack may lack the other's first axes, or `left` its last."""
+    (rows, inner), columns = left.shape[-2:], right.shape[-1]
+    if not isinstance(left, np.ndarray) or rows < ROWS_AT_ONCE or columns < LANES:
+        return left @ right
+    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    repeats = stack[-1] // left.shape[-3]
+    result = np.empty((*stack, rows, columns), np.float32)
+    left, right = (np.require(part, np.float32, ["C", "W"]).reshape(-1) for part in (left, right))
+    _multiply(left, right, result.reshape(-1), prod(stack), repeats, rows, inner, columns)
+    return result
+
+
+@vectorised
+def _multiply(
+    left: Any,
+    right: Any,
+    result: Any,
+    count: int,
+    repeats: int,
+    rows: int,
+    inner: int,
+    columns: int,
+) -> None:
+    for index in range(count):
+        of_left = index // repeats * rows * inner % len(left)
+        of_right = index * inner * columns % len(right)
+        # A last tile that would overhang is moved back, and computes some entries again.
+        for row in range(0, rows, ROWS_AT_ONCE):
+            top = min(row, rows - ROWS_AT_ONCE)
+            a0 = np.uint64(of_left + top * inner)
+            a1, a2, a3 = a0 + np.uint64(inner), a0 + np.uint64(2 * inner), a0 + np.uint64(3 * inner)
+            for column in range(0, columns, LANES):
+                first = min(column, columns - LANES)
+                b = load(right, of_right + first)
+                s0, s1, s2, s3 = left[a0] * b, left[a1] * b, left[a2] * b, left[a3] * b
+                for step in range(1, inner):
+                    b, k = load(right, of_right + step * columns + first), np.uint64(step)
+                    s0, s1 = s0 + left[a0 + k] * b, s1 + left[a1 + k] * b
+                    s2, s3 = s2 + left[a2 + k] * b, s3 + left[a3 + k] * b
+                at = (index * rows + top) * columns + first
+                store(result, at, s0)
+                store(result, at + columns, s1)
+                store(result, at + 2 * columns, s2)
+                store(result, at + 3 * columns, s3)

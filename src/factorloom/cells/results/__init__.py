@@ -1,0 +1,1 @@
+"""What a fit keeps of each cell, and what is read from that."""

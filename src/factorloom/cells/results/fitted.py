@@ -1,0 +1,139 @@
+"""A block of fitted cells: what the model keeps of them, and their factors at any point."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factorloom.cells.fitting.refine import State, softplus
+from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.geometry.blocks import Block
+from factorloom.cells.geometry.extent import PIXELS_PER_STEP, Boxes, Extents, Shape
+from factorloom.cells.passes.arrays import Floats, to_host
+
+Rows = NDArray[np.intp]
+
+FAINTEST = 1e-5
+
+
+@dataclass(frozen=True)
+class Located:
+    """Points, each of one cell of a block, in that cell's box."""
+
+    cell: Rows
+    fractions: Floats  # (3, points): depth, y and x, from 0 to 1 within the box
+
+    def interpolate(self, grids: Floats, shape: Shape) -> Floats:
+        """Grids (cells, values, nodes) at the points, or at the box's nearest: (points, values)."""
+        sizes = np.array(shape)[:, None]
+        place = np.clip(self.fractions, 0, 1) * (sizes - 1)
+        below = np.minimum(place.astype(np.intp), np.maximum(sizes - 2, 0))
+        above = (place - below).astype(np.float32)
+        by_node = np.ascontiguousarray(grids.swapaxes(1, 2), np.float32).reshape(-1, grids.shape[1])
+        strides = np.array([shape[1] * shape[2], shape[2], 1])
+        first = self.cell * grids.shape[2] + strides @ below
+        values = np.zeros((len(first), grids.shape[1]), np.float32)
+        ends = (1 - above, above)
+        for corner in product(*(range(min(size, 2)) for size in shape)):
+            weight = ends[corner[0]][0] * ends[corner[1]][1] * ends[corner[2]][2]
+            values += weight[:, None] * by_node.take(first + strides @ corner, axis=0)
+        return values
+
+
+@dataclass(frozen=True)
+class FittedBlock:
+    cells: NDArray[np.int64]  # rows of the table of cells
+    shape: Shape
+    extents: Extents
+    counts: NDArray[np.int64]
+    place: Floats  # (cells, rows x columns), in the table of mean profiles
+    factors: Floats  # (cells, factors, nodes): z over its mean in the cell
+    means: Floats  # (cells, factors): that mean
+    log_scales: Floats  # (cells, factors, scales)
+
+    @classmethod
+    def of(cls, block: Block, state: State, shared: Shared) -> "FittedBlock":
+        grids = softplus(state.field)[0]
+        means = grids @ block.quadrature[:, :, None]
+        return cls(
+            block.cells,
+            block.shape,
+            block.extents,
+            to_host(block.counts),
+            to_host(block.place[:, : block.shape[1] * block.shape[2]]).astype(np.float16),
+            np.maximum(to_host(grids / means), FAINTEST).astype(np.float16),
+            to_host(means[..., 0]),
+            (shared.log_scales + to_host(state.scale_offsets)).astype(np.float32),
+        )
+
+    def to_tree(self) -> dict[str, Any]:
+        names = self.__dataclass_fields__
+        extents = {**vars(self.extents), "boxes": vars(self.extents.boxes)}
+        fields = {name: getattr(self, name) for name in names}
+        return {**fields, "shape": np.array(self.shape), "extents": extents}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "FittedBlock":
+        extents = {**tree["extents"], "boxes": Boxes(**tree["extents"]["boxes"])}
+        return cls(
+            **{**tree, "shape": tuple(tree["shape"].tolist()), "extents": Extents(**extents)}
+        )
+
+    def reordered(self, order: Rows) -> "FittedBlock":
+        return replace(
+            self,
+            factors=self.factors[:, order],
+            means=self.means[:, order],
+            log_scales=self.log_scales[:, order],
+        )
+
+    @cached_property
+    def quadrature(self) -> tuple[Floats, Floats]:
+        return self.extents.quadrature(self.shape[0])
+
+    def locate(self, cell: Rows, x: Floats, y: Floats, z: Floats | None = None) -> Located:
+        boxes = self.extents.boxes
+        across, down = boxes.along_sides(cell, x, y) / boxes.sides[cell].T
+        deep = np.zeros(len(x)) if z is None else (z - boxes.floor[cell]) / boxes.height[cell]
+        return Located(cell, np.stack([deep, down, across]))
+
+    def factors_within(self, points: Located) -> Floats:
+        """The factors as if the cell had no edge, each of mean exactly 1 over the cell."""
+        grids = self.factors.astype(np.float32)
+        return points.interpolate(grids / (grids @ self.quadrature[0][:, :, None]), self.shape)
+
+    def distance(self, points: Located) -> Floats:
+        """The signed distance to the cell's edge in the plane, in units of the cell's size."""
+        grids = self.extents.distance.reshape(len(self.cells), 1, -1)
+        within = points.interpolate(grids, (1, *self.shape[1:]))[:, 0]
+        boxes, planar = self.extents.boxes, points.fractions[:0:-1]
+        beyond = (planar - np.clip(planar, 0, 1)) * boxes.sides[points.cell].T
+        return within - np.hypot(*beyond) / boxes.size[points.cell]
+
+    def fade(self, points: Located) -> Floats:
+        """1 in the cell and wherever its edge may well lie, falling away further out."""
+        decay = np.maximum(self.extents.halo_decay[points.cell], 0.005)
+        return np.maximum(np.exp(np.minimum(self.distance(points) / decay + 2, 0)), FAINTEST)
+
+    def log_density(self, points: Located, weights: Floats) -> Floats:
+        """The log density of each point's position, for a gene of these weights."""
+        cell, boxes = points.cell, self.extents.boxes
+        pixels = np.array([[1], *([PIXELS_PER_STEP * (n - 1)] for n in self.shape[1:])])
+        centres = Located(cell, (np.floor(points.fractions * pixels) + 0.5) / pixels)
+        in_box = ((points.fractions >= 0) & (points.fractions <= 1)).all(axis=0)
+        cover = self.extents.cover(cell, self.distance(centres)) * in_box
+        box_volume = (boxes.size**2 * boxes.height)[cell]
+        within = cover * (weights * self.factors_within(points)).sum(axis=1)
+
+        # A stray molecule may lie anywhere: Student's t about the box, with 2 degrees of freedom.
+        deep, down, across = 2 * points.fractions - 1
+        log_tail = np.log(4 / np.pi) - 4 * np.log(np.hypot(1, np.hypot(down, across)))
+        if self.shape[0] > 1:
+            log_tail -= 3 * np.log(np.hypot(1, deep))
+        strays = (2 / (self.counts + 20) + 1e-4)[cell]
+        with np.errstate(divide="ignore"):
+            log_within = np.log((1 - strays) * within / self.quadrature[1][cell])
+        return np.logaddexp(log_within, np.log(strays) + log_tail) - np.log(box_volume)

@@ -1,0 +1,1 @@
+"""Serving blocks from input of any size, and mapping over them on any backend."""

@@ -1,0 +1,65 @@
+"""One pass over a store's blocks, on threads or on a cluster."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from operator import add
+from typing import Any, TypeVar
+
+from factorloom.cells.geometry.blocks import Block, Geometry, prepare_block
+from factorloom.cells.geometry.points import CellPoints
+from factorloom.cells.streaming.checkpoints import Checkpoints
+from factorloom.cells.streaming.plan import split_tasks
+from factorloom.cells.streaming.store import CellStore
+from factorloom.progress import progress_bar
+
+Sum = TypeVar("Sum")
+
+_NO_CHECKPOINTS = Checkpoints()
+
+
+def map_blocks(
+    function: Callable[[Block], Sum],
+    store: CellStore,
+    geometry: Geometry,
+    label: str,
+    *,
+    first: int = 0,
+    checkpoints: Checkpoints = _NO_CHECKPOINTS,
+) -> Iterator[Sum]:
+    """Call `function` on each prepared block from `first` on, and yield the results in order.
+
+    The results of each task's few blocks are added with `+` where they are made, so a statistic
+    travels once for them all; a list keeps them apart. Tasks depend on the plan alone, so the
+    sums are the same on every backend. For a cluster, `function` must pickle.
+    """
+    backend, tasks = store.backend, split_tasks(first, len(store.plan))
+    run = backend.run if backend.cluster is None else backend.cluster.run
+    names = [f"blocks_{task.start}" for task in tasks]
+    starts = store.plan.starts
+    # Work that is already done would make the time left look shorter than it is.
+    to_do = [
+        0 if name in checkpoints else int(starts[task.stop] - starts[task.start])
+        for name, task in zip(names, tasks, strict=True)
+    ]
+    readers = ([store.reader(block) for block in task] for task in tasks)
+    work = partial(_run_task, function, geometry, checkpoints)
+    with progress_bar(label if all(to_do) else f"{label} (resumed)", sum(to_do)) as advance:
+        for result, n_cells in zip(run(work, names, readers), to_do, strict=True):
+            advance(n_cells)
+            if result is not None:
+                yield result
+
+
+def _run_task(
+    function: Callable[[Block], Any],
+    geometry: Geometry,
+    checkpoints: Checkpoints,
+    name: str,
+    readers: Sequence[Callable[[], CellPoints]],
+) -> Any:
+    def work() -> Any:
+        results = map(function, filter(None, (prepare_block(read(), geometry) for read in readers)))
+        first = next(results, None)
+        return reduce(add, results, first)
+
+    return checkpoints.remember(name, work)
