@@ -13,14 +13,14 @@ from statsmodels.multivariate.factor_rotation import rotate_factors
 from statsmodels.stats.multitest import multipletests
 
 from factorloom import FactorRegression
-from factorloom.studies import noise, polish, priors
-from factorloom.studies.blocks import prepare
+from factorloom.studies.engine import noise, polish, priors
+from factorloom.studies.engine.blocks import prepare
+from factorloom.studies.engine.point_estimates import MaximumLikelihood
+from factorloom.studies.engine.rotation import varimax
+from factorloom.studies.engine.state import SHARED, Columns
+from factorloom.studies.engine.variational import Variational
 from factorloom.studies.fdr import benjamini_hochberg
-from factorloom.studies.point_estimates import MaximumLikelihood
-from factorloom.studies.rotation import varimax
 from factorloom.studies.simulate import covariance_error, simulate_studies
-from factorloom.studies.state import SHARED, Columns
-from factorloom.studies.variational import Variational
 
 GRID = np.linspace(-8, 8, 160_001)
 

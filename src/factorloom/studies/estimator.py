@@ -16,14 +16,14 @@ from sklearn.utils.validation import check_is_fitted
 from factorloom.blas import limit_blas
 from factorloom.errors import InputError, name_some
 from factorloom.studies import prediction, storage, summaries
-from factorloom.studies.blocks import Data, prepare, screen
 from factorloom.studies.design import Design
+from factorloom.studies.engine.blocks import Data, prepare, screen
+from factorloom.studies.engine.priors import SPIKE_VARIANCE
+from factorloom.studies.engine.solve import Solution, effect_errors, solve
+from factorloom.studies.engine.state import SHARED
 from factorloom.studies.prediction import factor_table
-from factorloom.studies.priors import SPIKE_VARIANCE
 from factorloom.studies.samples import Samples
 from factorloom.studies.settings import check_choice, check_settings, rank_bounds
-from factorloom.studies.solve import Solution, effect_errors, solve
-from factorloom.studies.state import SHARED
 
 _ROUTED = {"study": True, "covariates": True}
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from factorloom.studies import noise as noise_prior
-from factorloom.studies.blocks import Block
-from factorloom.studies.expectation import FactorPosterior, expect
-from factorloom.studies.least_squares import row_chunks
+from factorloom.studies.engine import noise as noise_prior
+from factorloom.studies.engine.blocks import Block
+from factorloom.studies.engine.expectation import FactorPosterior, expect
+from factorloom.studies.engine.least_squares import row_chunks
 
 
 @dataclass(frozen=True)

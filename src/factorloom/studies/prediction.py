@@ -9,10 +9,10 @@ import pandas as pd
 from sklearn.utils.validation import check_is_fitted
 
 from factorloom.errors import InputError, name_some
-from factorloom.studies.blocks import TINY_STUDY
 from factorloom.studies.design import label_text
+from factorloom.studies.engine.blocks import TINY_STUDY
+from factorloom.studies.engine.least_squares import row_chunks
 from factorloom.studies.gaussian import StudyGaussian
-from factorloom.studies.least_squares import row_chunks
 from factorloom.studies.samples import Samples
 
 if TYPE_CHECKING:

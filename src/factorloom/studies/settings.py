@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factorloom.errors import InputError, name_some
-from factorloom.studies import priors
-from factorloom.studies.blocks import Data
 from factorloom.studies.design import label_text
-from factorloom.studies.search import Ranks
+from factorloom.studies.engine import priors
+from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.search import Ranks
 
 if TYPE_CHECKING:
     from factorloom.studies.estimator import FactorRegression

@@ -7,10 +7,10 @@ import pandas as pd
 from scipy.special import stdtr
 
 from factorloom.errors import name_some
-from factorloom.studies.blocks import Data
+from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.solve import Solution
+from factorloom.studies.engine.state import SHARED
 from factorloom.studies.fdr import benjamini_hochberg
-from factorloom.studies.solve import Solution
-from factorloom.studies.state import SHARED
 
 
 def effect_table(coef: pd.DataFrame, errors: np.ndarray, freedom: np.ndarray) -> pd.DataFrame:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from factorloom.studies.inference import Inference, Pass
-from factorloom.studies.state import State
+from factorloom.studies.engine.inference import Inference, Pass
+from factorloom.studies.engine.state import State
 
 
 @dataclass(frozen=True)

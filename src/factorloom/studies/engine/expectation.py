@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 from scipy.linalg import lapack
 
-from factorloom.studies.blocks import Block
+from factorloom.studies.engine.blocks import Block
 
 
 class FactorPosterior:

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import Bounds, minimize
 
-from factorloom.studies.expectation import times
-from factorloom.studies.fitting import Fit
-from factorloom.studies.inference import Inference
-from factorloom.studies.noise import NOISE_FLOOR
-from factorloom.studies.state import State
+from factorloom.studies.engine.expectation import times
+from factorloom.studies.engine.fitting import Fit
+from factorloom.studies.engine.inference import Inference
+from factorloom.studies.engine.noise import NOISE_FLOOR
+from factorloom.studies.engine.state import State
 
 
 def pack(loadings: np.ndarray, noise: np.ndarray, offsets: np.ndarray | None) -> np.ndarray:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from factorloom.studies.fitting import Fit, ascend, tolerance
-from factorloom.studies.inference import Inference
-from factorloom.studies.rotation import reflect_onto, sparsest_mixture, varimax
-from factorloom.studies.start import FEW_FEATURES, propose
-from factorloom.studies.state import SHARED, Columns, State
-from factorloom.studies.sweep import decorrelate
+from factorloom.studies.engine.fitting import Fit, ascend, tolerance
+from factorloom.studies.engine.inference import Inference
+from factorloom.studies.engine.rotation import reflect_onto, sparsest_mixture, varimax
+from factorloom.studies.engine.start import FEW_FEATURES, propose
+from factorloom.studies.engine.state import SHARED, Columns, State
+from factorloom.studies.engine.sweep import decorrelate
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from factorloom.errors import InputError, name_some
-from factorloom.studies.least_squares import Regression, row_chunks
+from factorloom.studies.engine.least_squares import Regression, row_chunks
 
 # A study this small cannot estimate noise variances, or factors, of its own.
 TINY_STUDY = 2

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from factorloom.studies import noise as noise_prior
-from factorloom.studies import priors
-from factorloom.studies.blocks import Data
-from factorloom.studies.expectation import Sums
-from factorloom.studies.inference import Inference, Pass
-from factorloom.studies.noise import NOISE_FLOOR
-from factorloom.studies.state import Columns, State
-from factorloom.studies.sweep import sweep
+from factorloom.studies.engine import noise as noise_prior
+from factorloom.studies.engine import priors
+from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.expectation import Sums
+from factorloom.studies.engine.inference import Inference, Pass
+from factorloom.studies.engine.noise import NOISE_FLOOR
+from factorloom.studies.engine.state import Columns, State
+from factorloom.studies.engine.sweep import sweep
 
 
 class Variational(Inference):

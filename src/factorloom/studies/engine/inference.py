@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from factorloom.studies import noise as noise_prior
-from factorloom.studies.blocks import TINY_STUDY, Data
-from factorloom.studies.expectation import FactorPosterior, Sums, expect
-from factorloom.studies.least_squares import RIDGE
-from factorloom.studies.noise import NOISE_FLOOR
-from factorloom.studies.state import SHARED, Columns, State
+from factorloom.studies.engine import noise as noise_prior
+from factorloom.studies.engine.blocks import TINY_STUDY, Data
+from factorloom.studies.engine.expectation import FactorPosterior, Sums, expect
+from factorloom.studies.engine.least_squares import RIDGE
+from factorloom.studies.engine.noise import NOISE_FLOOR
+from factorloom.studies.engine.state import SHARED, Columns, State
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from factorloom.studies.blocks import Data
-from factorloom.studies.expectation import FactorPosterior
-from factorloom.studies.least_squares import row_chunks
-from factorloom.studies.rotation import varimax
-from factorloom.studies.state import SHARED, Columns, State
+from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.expectation import FactorPosterior
+from factorloom.studies.engine.least_squares import row_chunks
+from factorloom.studies.engine.rotation import varimax
+from factorloom.studies.engine.state import SHARED, Columns, State
 
 # A direction is a study's own if the other studies show under this share of its variance there.
 SPECIFIC_SHARE = 0.25

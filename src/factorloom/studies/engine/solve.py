@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from factorloom.studies import noise as noise_prior
-from factorloom.studies.blocks import Data, without_gaps
-from factorloom.studies.fitting import Fit, ascend, settle
-from factorloom.studies.inference import Inference
-from factorloom.studies.point_estimates import Hyperparameters, MaximumLikelihood, PosteriorMode
-from factorloom.studies.polish import polish
-from factorloom.studies.rotation import varimax
-from factorloom.studies.search import Ranks, Search
+from factorloom.studies.engine import noise as noise_prior
+from factorloom.studies.engine.blocks import Data, without_gaps
+from factorloom.studies.engine.fitting import Fit, ascend, settle
+from factorloom.studies.engine.inference import Inference
+from factorloom.studies.engine.point_estimates import (
+    Hyperparameters,
+    MaximumLikelihood,
+    PosteriorMode,
+)
+from factorloom.studies.engine.polish import polish
+from factorloom.studies.engine.rotation import varimax
+from factorloom.studies.engine.search import Ranks, Search
+from factorloom.studies.engine.variational import Variational
 from factorloom.studies.settings import slab_variance
-from factorloom.studies.variational import Variational
 
 if TYPE_CHECKING:
     from factorloom.studies.estimator import FactorRegression

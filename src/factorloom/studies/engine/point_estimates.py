@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from factorloom.studies import priors
-from factorloom.studies.blocks import Data
-from factorloom.studies.expectation import Sums
-from factorloom.studies.inference import Inference
-from factorloom.studies.state import Columns, State
-from factorloom.studies.sweep import decorrelate, sweep
+from factorloom.studies.engine import priors
+from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.expectation import Sums
+from factorloom.studies.engine.inference import Inference
+from factorloom.studies.engine.state import Columns, State
+from factorloom.studies.engine.sweep import decorrelate, sweep
 
 
 def _least_squares(_: int, precision: np.ndarray, target: np.ndarray) -> np.ndarray:

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from factorloom.studies.expectation import Sums, times
-from factorloom.studies.state import Columns
+from factorloom.studies.engine.expectation import Sums, times
+from factorloom.studies.engine.state import Columns
 
 # Sets column k of the new columns from A and B, and returns its loadings.
 ColumnUpdate = Callable[[int, np.ndarray, np.ndarray], np.ndarray]

@@ -1,0 +1,1 @@
+"""The mathematics of the fit, over arrays in standardised units."""
