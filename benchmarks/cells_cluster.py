@@ -51,9 +51,9 @@ def main(n_cells):
         estimator.CellStore = metered(estimator.CellStore, processes, stores)
         map_blocks = sweep.map_blocks
 
-        def counting(function, store, *arguments, first, **options):
-            counts.append(len(store.plan.order) - store.plan.starts[first])
-            return map_blocks(function, store, *arguments, first=first, **options)
+        def counting(function, store, blocks, *arguments):
+            counts.append(np.diff(store.plan.starts)[blocks].sum())
+            return map_blocks(function, store, blocks, *arguments)
 
         sweep.map_blocks, estimator.sweep = counting, metered(estimator.sweep, processes, sweeps)
         for label, scheduler in (("threads", None), ("workers", client)):

@@ -2,6 +2,7 @@
 
 python benchmarks/cells_scale.py --cells 100000 1000000     # time and memory at two sizes
 python benchmarks/cells_scale.py --cells 100000 --cpus 2 1  # two CPUs against one
+python benchmarks/cells_scale.py --cells 100000 --outlines  # of cells and nuclei
 python benchmarks/cells_scale.py --cells 100000 --all-cells # against learning on every cell
 python benchmarks/cells_scale.py --cells 1 --molecules 1000000
 python benchmarks/cells_scale.py --cells 20000 --factors 20
@@ -27,10 +28,10 @@ from factorloom.cells.streaming import plan, store
 WELL_SEEN = 1000
 
 
-def fit_command(path, output, n_factors, n_cpus):
+def fit_command(path, output, n_factors, n_cpus, more=()):
     """Wall seconds, CPU seconds and peak gigabytes of the whole command, held to some CPUs."""
     cpus = sorted(os.sched_getaffinity(0))[:n_cpus]
-    arguments = ["cells", "fit", path, "-o", output, "-k", n_factors, "--overwrite"]
+    arguments = ["cells", "fit", path, "-o", output, "-k", n_factors, "--overwrite", *more]
     start = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, "-m", "factorloom", *map(str, arguments)],
@@ -64,6 +65,7 @@ def main():
     parser.add_argument("--factors", type=int, default=3)
     parser.add_argument("--cpus", type=int, nargs="*", default=[2], help="none: only simulate")
     parser.add_argument("--format", choices=["parquet", "csv"], default="parquet")
+    parser.add_argument("--outlines", action="store_true", help="of cells and nuclei")
     parser.add_argument("--all-cells", action="store_true", help="also learn on every cell")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep and reuse the slides")
     options = parser.parse_args()
@@ -79,8 +81,14 @@ def main():
             if not path.exists():
                 slide.write(partial := path.with_stem("partial"))
                 partial.rename(path)
+            outlines = path.with_name(f"{path.stem}_outlines.parquet")
+            if options.outlines and not outlines.exists():
+                slide.write_outlines(outlines)
+            more = ["--outlines", outlines] * options.outlines
             for n_cpus in options.cpus:
-                wall, cpu, peak = fit_command(path, folder / "results", options.factors, n_cpus)
+                wall, cpu, peak = fit_command(
+                    path, folder / "results", options.factors, n_cpus, more
+                )
                 start = time.perf_counter()
                 model = FISHFactor.load(saved := folder / "results" / "model.h5")
                 loading = time.perf_counter() - start

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from factorloom.cells.simulate import draw_weights
 
-PIECE = 1_000_000
+PIECE, VERTICES = 1_000_000, 25
 
 
 class Slide:
@@ -39,19 +39,31 @@ class Slide:
         angle *= 2 * np.pi
         side = self.sides[cell] + (2 * np.pi * factor / max(n_factors - 2, 1)).astype(np.float32)
         away = np.float32(0.72) * (factor > 1)
-        along = 7 * (radius * np.cos(angle) + away * np.cos(side))
-        across = 5 * (radius * np.sin(angle) + away * np.sin(side))
-        turn = self.turns[cell]
+        along = radius * np.cos(angle) + away * np.cos(side)
+        across = radius * np.sin(angle) + away * np.sin(side)
+        x, y = self.on_slide(cell, along, across)
+        return pa.table(
+            {"x": x, "y": y, "gene": self.genes.take(gene), "cell": self.cells.take(cell)}
+        )
+
+    def on_slide(self, cell, along, across):
+        """Points of the unit disc, in their cells."""
+        along, across, turn = 7 * along, 5 * across, self.turns[cell]
         cos, sin = np.cos(turn), np.sin(turn)
         row, column = (15 * index.astype(np.float32) for index in np.divmod(cell, self.side))
-        return pa.table(
-            {
-                "x": column + along * cos - across * sin,
-                "y": row + along * sin + across * cos,
-                "gene": self.genes.take(gene),
-                "cell": self.cells.take(cell),
-            }
-        )
+        return column + along * cos - across * sin, row + along * sin + across * cos
+
+    def write_outlines(self, path):
+        """Cells and nuclei, with as many vertices as Xenium gives them."""
+        angle = np.linspace(0, 2 * np.pi, VERTICES, dtype=np.float32)
+        cell = np.repeat(np.arange(len(self.cells)), VERTICES)
+        along, across = np.tile([np.cos(angle), np.sin(angle)], len(self.cells))
+        parts = []
+        for kind, radius in (("cell", 1), ("nucleus", 0.2**0.5)):
+            x, y = self.on_slide(cell, radius * along, radius * across)
+            columns = {"cell": self.cells.take(cell), "kind": pa.repeat(kind, len(x))}
+            parts.append(pa.table({**columns, "x": x, "y": y}))
+        pq.write_table(pa.concat_tables(parts), path)
 
     def write(self, path):
         """As Parquet or CSV, by the suffix."""

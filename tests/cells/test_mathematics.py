@@ -27,7 +27,7 @@ from factorloom.cells.streaming.store import CellStore, Selection
 def one_block(cells, dimensions=2):
     store = CellStore(fl.read_molecules(cells.molecules), Selection(None, 0, 10, dimensions))
     weights = 0.9 * cells.weights.loc[store.genes].to_numpy() + 0.1 / cells.weights.shape[1]
-    return learning_blocks(store, map)[1][0], Shared.around(weights, dimensions, 1.5)
+    return learning_blocks(store)[1][0], Shared.around(weights, dimensions, 1.5)
 
 
 def interpolation(block):

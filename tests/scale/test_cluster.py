@@ -8,7 +8,7 @@ import pytest
 
 import factorloom as fl
 from factorloom.cells.streaming import mapping
-from factorloom.cli import cell_runs
+from factorloom.cli import cell_results, cell_runs
 from factorloom.cli.app import main
 from factorloom.errors import InputError
 
@@ -45,7 +45,7 @@ def test_workers_give_the_local_answer(dask, slide, reference, assert_same, fini
 def test_the_command_projects_on_a_cluster(
     dask, slide, reference, assert_same, finished, monkeypatch
 ):
-    monkeypatch.setattr(cell_runs, "write_cell_report", lambda _, path, **__: path.touch())
+    monkeypatch.setattr(cell_results, "write_cell_report", lambda _, path, **__: path.touch())
     reference.save("model.h5")
     slide.molecules.to_parquet("new.parquet")
     address = dask[0].scheduler.address

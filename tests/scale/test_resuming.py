@@ -14,7 +14,7 @@ import factorloom as fl
 from factorloom.cells import estimator
 from factorloom.cells.streaming import store
 from factorloom.cells.streaming.checkpoints import Checkpoints
-from factorloom.cli import cell_runs
+from factorloom.cli import cell_results, cell_runs
 from factorloom.cli.app import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
@@ -43,7 +43,7 @@ main(sys.argv[1:])
 def command(slide, tmp_path, monkeypatch, capsys):
     """Fit the slide into `out`, with a blank report, and return the exit status and messages."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cell_runs, "write_cell_report", lambda _, path, **__: path.touch())
+    monkeypatch.setattr(cell_results, "write_cell_report", lambda _, path, **__: path.touch())
     slide.molecules.to_parquet("molecules.parquet")
     slide.outlines.to_parquet("outlines.parquet")
 
@@ -112,7 +112,7 @@ def test_a_command_resumes_after_running_out_of_space(
 def test_ctrl_c_during_the_report_does_not_bar_the_same_command(command, monkeypatch, finished):
     with monkeypatch.context() as patch:
         patch.setattr(
-            cell_runs, "write_cell_report", lambda *_, **__: signal.raise_signal(signal.SIGINT)
+            cell_results, "write_cell_report", lambda *_, **__: signal.raise_signal(signal.SIGINT)
         )
         assert command("--work-dir", "scratch")[0] == 130
     finished.clear()

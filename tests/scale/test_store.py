@@ -3,6 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -12,8 +13,9 @@ import factorloom as fl
 from factorloom.cells.results import sweep
 from factorloom.cells.streaming import plan, regroup, store
 from factorloom.cells.streaming.mapping import map_blocks
-from factorloom.cells.streaming.sample import learning_blocks
 from factorloom.cells.streaming.store import CellStore, Selection
+from factorloom.io.molecules import stream
+from factorloom.io.tables import files
 from factorloom.threads import TASKS_PER_THREAD, block_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
@@ -118,14 +120,14 @@ def test_learning_includes_rare_genes_and_rare_groups():
 
 @given(st.integers(0, 50), st.integers(0, 3000))
 def test_tasks_cover_each_block_once(first, count):
-    tasks = plan.split_tasks(first, first + count)
+    tasks = plan.split_tasks(range(first, first + count))
     assert [block for task in tasks for block in task] == list(range(first, first + count))
 
 
 def test_a_map_visits_each_cell_once(slide):
     stored = CellStore(fl.read_molecules(slide.molecules), EVERYTHING)
-    geometry = learning_blocks(stored, map)[0]
-    sums = list(map_blocks(lambda block: list(block.cells), stored, geometry, "Listing"))
+    blocks = range(len(stored.plan))
+    sums = list(map_blocks(lambda points: list(points.cells), stored, blocks, "Listing"))
     assert len(sums) < len(stored.plan)
     assert sorted(cell for cells in sums for cell in cells) == list(range(240))
 
@@ -144,3 +146,38 @@ def test_threads_keep_order_and_few_results_in_flight():
             assert len(asked) <= number + 2 * TASKS_PER_THREAD
     assert len(asked) == 50
     assert len(threads) <= 2
+
+
+def test_one_thread_does_all_the_work_itself(slide, tmp_path, monkeypatch):
+    slide.molecules.to_parquet(tmp_path / "slide.parquet")
+    monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
+    pools = []
+    monkeypatch.setattr(pa, "set_cpu_count", pools.append)
+    fl.FISHFactor(1, n_jobs=1).fit(tmp_path / "slide.parquet", test_genes=True)
+    assert pools == [1, pa.cpu_count()]
+
+
+@pytest.mark.parametrize("most_ahead", [0, 10**9])
+def test_reading_ahead_changes_no_row(slide, tmp_path, monkeypatch, most_ahead):
+    slide.molecules.to_parquet(tmp_path / "slide.parquet")
+    expected = fl.read_molecules(tmp_path / "slide.parquet").to_pandas()
+    for module in (files, stream):
+        monkeypatch.setattr(module, "BATCH_ROWS", 1000)
+    monkeypatch.setattr(stream, "MOST_ROWS_AHEAD", most_ahead)
+    molecules = fl.read_molecules(tmp_path / "slide.parquet")
+    with molecules.reading_ahead(2):
+        pass
+    for _ in range(2):
+        pd.testing.assert_frame_equal(molecules.to_pandas(), expected)
+
+
+def test_a_fault_found_while_reading_ahead_is_raised(slide, tmp_path, monkeypatch):
+    table = slide.molecules[:3000].assign(x=lambda rows: rows["x"].mask(rows.index == 1500))
+    table.to_parquet(tmp_path / "slide.parquet")
+    for module in (files, stream):
+        monkeypatch.setattr(module, "BATCH_ROWS", 1000)
+    with (
+        pytest.raises(fl.InputError, match="row 1501"),
+        fl.read_molecules(tmp_path / "slide.parquet").reading_ahead(2),
+    ):
+        pass

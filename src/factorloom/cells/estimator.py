@@ -3,13 +3,12 @@
 import warnings
 from collections.abc import Collection
 from dataclasses import asdict, replace
-from numbers import Integral
 from os import PathLike
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, clone
+from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -31,18 +30,18 @@ from factorloom.cells.results.spillover import measure_spillover, spillover_note
 from factorloom.cells.results.sweep import Swept, Totals, sweep
 from factorloom.cells.results.tables import cell_tables, describe_fit, gene_table
 from factorloom.cells.results.uncertainty import weight_sd
+from factorloom.cells.settings import check_settings
 from factorloom.cells.streaming.backend import open_backend
 from factorloom.cells.streaming.checkpoints import Checkpoints
 from factorloom.cells.streaming.sample import learning_blocks
 from factorloom.cells.streaming.store import CellStore
 from factorloom.errors import InputError
-from factorloom.io.molecules.reader import Molecules, read_molecules
+from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.molecules.stream import Molecules
 from factorloom.threads import Mapper
 
-MAX_FACTORS = 40
 
-
-class FISHFactor(Queries, Questions, BaseEstimator):
+class FISHFactor(Queries, Questions):
     """Subcellular patterns, and the genes that follow them, from single molecules.
 
     The molecules of gene d in cell m are a Poisson process whose intensity is proportional to
@@ -162,7 +161,7 @@ class FISHFactor(Queries, Questions, BaseEstimator):
         scheduler : Dask client or address, optional. Its workers fit the cells.
         test_genes : add the results of `test_genes` to `genes_`; from a sample of a slide's cells.
         """
-        self._check_settings()
+        check_settings(**self.get_params())
         source = read_molecules(molecules, outlines=outlines)
         known = 1 if self.n_factors == "auto" else self.n_factors
         seed = int(np.random.default_rng(self.random_state).integers(1 << 31))
@@ -170,7 +169,7 @@ class FISHFactor(Queries, Questions, BaseEstimator):
             store = CellStore(source, replace(self._selection(cells), n_factors=known), backend)
             settings = self.get_params() | {"n_jobs": None, "genes": None, "random_state": seed}
             checkpoints = Checkpoints.open(backend.folder, lambda: (store.fingerprint(), settings))
-            geometry, blocks = learning_blocks(store, backend.run)
+            geometry, blocks = learning_blocks(store)
             start, evidence = checkpoints.remember(
                 "start", lambda: self._start(blocks, len(store.genes), seed, backend.run)
             )
@@ -215,7 +214,7 @@ class FISHFactor(Queries, Questions, BaseEstimator):
             checkpoints = Checkpoints.open(
                 backend.folder, lambda: (store.fingerprint(), asdict(shared))
             )
-            geometry, blocks = learning_blocks(store, backend.run)
+            geometry, blocks = learning_blocks(store)
             swept = sweep(store, geometry, shared, blocks, [None] * len(blocks), checkpoints)
         other = clone(self)
         vars(other).update(vars(self))
@@ -294,23 +293,3 @@ class FISHFactor(Queries, Questions, BaseEstimator):
         self.factors_ = patterns.join(spillover).set_axis(factors).join(self.factors_)
         self.notes_ += spillover_notes(self.factors_)
         self.examples_ = example_molecules(blocks, names, self.weights_.index)
-
-    def _check_settings(self) -> None:
-        def within(value: object, least: int, most: float = np.inf) -> bool:
-            return isinstance(value, Integral) and least <= int(value) <= most
-
-        rules = {
-            "n_factors": (
-                self.n_factors == "auto" or within(self.n_factors, 1, MAX_FACTORS),
-                f'"auto" or a whole number from 1 to {MAX_FACTORS}',
-            ),
-            "max_factors": (within(self.max_factors, 1, MAX_FACTORS), f"from 1 to {MAX_FACTORS}"),
-            "dimensions": (self.dimensions in (2, 3), "2 or 3"),
-            "device": (self.device in ("cpu", "cuda"), '"cpu" or "cuda"'),
-            "smoothness": (self.smoothness in (0.5, 1.5, 2.5), "0.5, 1.5 or 2.5"),
-            "min_molecules": (within(self.min_molecules, 4), "a whole number of at least 4"),
-            "max_iter": (within(self.max_iter, 1), "a whole number of at least 1"),
-        }
-        for name, (holds, allowed) in rules.items():
-            if not holds:
-                raise InputError(f"{name} must be {allowed}, not {getattr(self, name)!r}.")

@@ -14,7 +14,9 @@ from factorloom.cells.results.fitted import FittedBlock, Located, Rows
 from factorloom.cells.results.images import FactorImages, factor_images
 from factorloom.cells.results.tables import cluster_genes
 from factorloom.cells.results.uncertainty import factor_sd
-from factorloom.io.molecules.reader import Molecules, encode_labels, read_molecules
+from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.molecules.stream import Molecules
+from factorloom.io.tables.labels import encode_labels
 
 SCALE_NAMES = ["output_scale", "length_scale", "depth_scale"]
 

@@ -1,18 +1,19 @@
 """What FISHFactor answers by reading molecules again: which genes have a pattern, what differs."""
 
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
+from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.genes import gene_tests
 from factorloom.cells.genes.comparison import Comparison, compare_groups, shares_by_sample
+from factorloom.cells.settings import check_settings
 from factorloom.cells.streaming.backend import open_backend
 from factorloom.cells.streaming.sample import learning_blocks
 from factorloom.cells.streaming.store import CellStore, Selection
@@ -20,7 +21,7 @@ from factorloom.io.molecules.reader import read_molecules
 from factorloom.io.tables.labels import chosen_labels
 
 
-class Questions(ABC):
+class Questions(BaseEstimator):
     """These methods are FISHFactor's, which sets the attributes that they read."""
 
     dimensions: int
@@ -35,9 +36,9 @@ class Questions(ABC):
         self, molecules: Any, *, outlines: Any = None, cells: Any = None
     ) -> pd.DataFrame:
         """Which genes have a pattern: `factorloom.test_genes` with this model's settings."""
-        self._check_settings()
+        check_settings(**self.get_params())
         with self._store(molecules, outlines, self._selection(cells)) as store:
-            geometry = learning_blocks(store, store.backend.run)[0]
+            geometry = learning_blocks(store)[0]
             return gene_tests.table_of_tests(store, geometry, None)
 
     def compare(
@@ -119,6 +120,3 @@ class Questions(ABC):
         source = read_molecules(molecules, outlines=outlines)
         with open_backend(self.n_jobs) as backend:
             yield CellStore(source, selection, backend)
-
-    @abstractmethod
-    def _check_settings(self) -> None: ...

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -20,11 +21,12 @@ from factorloom.cells.genes.shifts import (
     sum_block,
 )
 from factorloom.cells.geometry.blocks import Geometry, prepare_block
+from factorloom.cells.geometry.points import CellPoints
 from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.streaming.mapping import map_blocks
 from factorloom.cells.streaming.sample import learning_blocks
 from factorloom.cells.streaming.store import CellStore
 from factorloom.errors import InputError, name_some
-from factorloom.progress import with_progress
 from factorloom.studies.fdr import benjamini_hochberg
 
 
@@ -168,14 +170,13 @@ def _measure(
             "The model has one factor, so all genes have the same weights in every group. To look "
             "for differences all the same, fit it with two factors or more."
         )
-    run, n_blocks = store.backend.run, len(store.plan)
-    geometry = learning_blocks(store, run)[0]
+    geometry = learning_blocks(store)[0]
 
     def one_pass(shared: Shared) -> Shifts:
         n_genes, n_factors = shared.weights.shape
-        measure = partial(_sum_block, store, geometry, shared, of_cell, len(group))
-        parts = with_progress(run(measure, range(n_blocks)), "Measuring shifts, block", n_blocks)
-        return estimate_shifts(filter(None, parts), n_genes, len(group), n_factors - 1)
+        measure = partial(_sum_block, geometry, shared, of_cell, len(group))
+        parts = map_blocks(measure, store, range(len(store.plan)), "Measuring shifts in cells")
+        return estimate_shifts(chain.from_iterable(parts), n_genes, len(group), n_factors - 1)
 
     shifts = one_pass(shared)
     shared, kept = without_blends(shared, *shifts.factor_covariances(group))
@@ -186,14 +187,13 @@ def _measure(
 
 
 def _sum_block(
-    store: CellStore, geometry: Geometry, shared: Shared, of_cell: Codes, n_units: int, index: int
-) -> Sums | None:
-    points = store.points(index)
+    geometry: Geometry, shared: Shared, of_cell: Codes, n_units: int, points: CellPoints
+) -> list[Sums]:
     used = of_cell[points.cells] >= 0
     if not used.any():
-        return None
+        return []
     block = prepare_block(points if used.all() else points.of_cells(used), geometry)
-    return None if block is None else sum_block(block, shared, of_cell[block.cells], n_units)
+    return [] if block is None else [sum_block(block, shared, of_cell[block.cells], n_units)]
 
 
 def _group_table(units: Units, molecules: Floats) -> pd.DataFrame:

@@ -11,14 +11,15 @@ from scipy.special import gammaincc
 
 from factorloom.cells.genes.departures import Departures, measure_departures
 from factorloom.cells.geometry.blocks import Geometry, of_samples, prepare_block
+from factorloom.cells.geometry.points import CellPoints
 from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.settings import FEWEST_MOLECULES, check_settings
 from factorloom.cells.streaming.backend import open_backend
+from factorloom.cells.streaming.mapping import map_blocks
 from factorloom.cells.streaming.sample import learning_blocks
 from factorloom.cells.streaming.store import CellStore, Selection
-from factorloom.errors import InputError
 from factorloom.io.molecules.reader import read_molecules
 from factorloom.io.tables.labels import chosen_labels
-from factorloom.progress import with_progress
 from factorloom.studies.fdr import benjamini_hochberg
 
 # The false discovery rate at which commands and reports call a gene.
@@ -67,14 +68,14 @@ def test_genes(
     >>> table = fl.test_genes(fl.simulate_cells(10).molecules)
     >>> patterned = table.loc[table["q_value"] < 0.05, "gene"]
     """
-    if dimensions not in (2, 3):
-        raise InputError(f"dimensions must be 2 or 3, not {dimensions!r}.")
+    min_molecules = max(min_molecules, FEWEST_MOLECULES)
+    check_settings(dimensions=dimensions, min_molecules=min_molecules, n_jobs=n_jobs)
     genes, cells = chosen_labels(genes), chosen_labels(cells)
-    selection = Selection(genes, 0, max(min_molecules, 4), dimensions, cells)
+    selection = Selection(genes, 0, min_molecules, dimensions, cells)
     source = read_molecules(molecules, outlines=outlines)
     with open_backend(n_jobs) as backend:
         store = CellStore(source, selection, backend)
-        return table_of_tests(store, learning_blocks(store, backend.run)[0], max_molecules)
+        return table_of_tests(store, learning_blocks(store)[0], max_molecules)
 
 
 # Or pytest would take it for a test, in any file that imports it.
@@ -102,8 +103,8 @@ def table_of_tests(store: CellStore, geometry: Geometry, max_molecules: int | No
     share = 1 if max_molecules is None else min(max_molecules / store.counts.sum(), 1)
     n_blocks = max(int(np.ceil(share * len(store.plan))), 1)
     chosen = ((np.arange(n_blocks) + 0.5) * len(store.plan) / n_blocks).astype(int)
-    parts = store.backend.run(partial(_measure, store, geometry), chosen)
-    sums = reduce(add, filter(None, with_progress(parts, "Testing genes, block", n_blocks)))
+    measure = partial(_measure, geometry, len(store.genes))
+    sums = reduce(add, map_blocks(measure, store, chosen.tolist(), "Testing genes in cells"))
     p_values, evidence = combine(*partial_tests(sums))
     p_values[sums.variance == 0] = np.nan
     with np.errstate(invalid="ignore"):
@@ -125,13 +126,11 @@ def table_of_tests(store: CellStore, geometry: Geometry, max_molecules: int | No
     return table
 
 
-def _measure(store: CellStore, geometry: Geometry, index: int) -> Departures | None:
-    block = prepare_block(store.points(index), replace(geometry, repeat_radii={}))
+def _measure(geometry: Geometry, n_genes: int, points: CellPoints) -> Departures | None:
+    block = prepare_block(points, replace(geometry, repeat_radii={}))
     if block is None:
         return None
-    return measure_departures(
-        block, len(store.genes), of_samples(geometry.repeat_radii, block.samples)
-    )
+    return measure_departures(block, n_genes, of_samples(geometry.repeat_radii, block.samples))
 
 
 def partial_tests(sums: Departures) -> tuple[Floats, Floats]:

@@ -20,7 +20,7 @@ from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.fitting.votes import collect_votes
 from factorloom.cells.genes.groups import Codes
 from factorloom.cells.geometry.blocks import Block
-from factorloom.cells.passes.arrays import Floats, to_host
+from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.passes.keys import genes_of
 
 # Typical molecules that steady a rare gene's variance.
@@ -68,9 +68,9 @@ def contrasts(n_factors: int) -> Floats:
 
 def sum_block(block: Block, shared: Shared, unit: Codes, n_units: int) -> Sums:
     """`unit` has an entry for each of the block's cells."""
-    factors = to_host(collect_votes(block, settle(block, shared), shared).factors)
-    gene, filled = genes_of(to_host(block.keys)), to_host(block.filled)
-    counts = to_host(block.counts)[:, None, None]
+    factors = collect_votes(block, settle(block, shared), shared).factors
+    gene, filled = genes_of(block.keys), block.filled
+    counts = block.counts[:, None, None]
     basis = contrasts(factors.shape[2]).T.astype(np.float32)
     weights = np.pad(shared.weights, [(0, 1), (0, 0)]).astype(np.float32).take(gene, 0, mode="clip")
     mixture = (weights.sum(axis=1, keepdims=True) / counts).astype(np.float32)

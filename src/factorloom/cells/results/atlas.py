@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.results.fitted import FittedBlock, Located, Rows
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules.reader import encode_labels
 from factorloom.io.results.records import Record, map_arrays
+from factorloom.io.tables.labels import encode_labels
 
 # Points answered at once, which bounds the memory for temporaries.
 CHUNK = 1 << 15

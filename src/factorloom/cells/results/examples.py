@@ -7,7 +7,6 @@ import pandas as pd
 
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.geometry.profiles import NUCLEUS_KNOTS
-from factorloom.cells.passes.arrays import to_host
 from factorloom.cells.passes.keys import PADDING, genes_of, positions_of, uniform_of
 
 KEPT_MOLECULES, FEWEST_CELLS, MOST_IN_A_CELL = 30_000, 4, 15_000
@@ -18,9 +17,9 @@ def example_molecules(blocks: Sequence[Block], cells: pd.Index, genes: pd.Index)
 
     A typical cell has an outline and a nucleus if any has, and about the upper quartile's count.
     """
-    counts = np.concatenate([to_host(block.counts) for block in blocks])
+    counts = np.concatenate([block.counts for block in blocks])
     known = np.concatenate(
-        [1 * (to_host(b.place[:, 0]) >= NUCLEUS_KNOTS[0]) + b.extents.outlined for b in blocks]
+        [1 * (b.place[:, 0] >= NUCLEUS_KNOTS[0]) + b.extents.outlined for b in blocks]
     )
     order = np.lexsort((abs(np.log(counts / np.quantile(counts, 0.75))), -known))
     n_kept = max(int(np.searchsorted(counts[order].cumsum(), KEPT_MOLECULES)), FEWEST_CELLS)
@@ -41,7 +40,7 @@ def example_molecules(blocks: Sequence[Block], cells: pd.Index, genes: pd.Index)
 
 
 def _molecules(block: Block, chosen: np.ndarray, rank: np.ndarray) -> tuple[np.ndarray, ...]:
-    keys, counts = to_host(block.keys)[chosen], to_host(block.counts)[chosen]
+    keys, counts = block.keys[chosen], block.counts[chosen]
     kept = keys != PADDING
     if counts.max() > MOST_IN_A_CELL:
         kept &= uniform_of(keys, 0) < MOST_IN_A_CELL / counts[:, None]

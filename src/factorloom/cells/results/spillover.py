@@ -13,7 +13,7 @@ import pandas as pd
 from scipy.spatial import KDTree
 
 from factorloom.cells.geometry.blocks import Block
-from factorloom.cells.passes.arrays import Floats, to_host
+from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.passes.keys import PADDING, genes_of, positions_of
 
 MOST_MOLECULES, MOST_IN_A_CELL = 100_000, 400
@@ -80,7 +80,7 @@ def spillover_notes(factors: pd.DataFrame) -> list[str]:
 
 def _outer_molecules(block: Block, cells: np.ndarray) -> tuple[np.ndarray, ...]:
     """(cells, slots): x, y, gene, and whether the slot holds a molecule far from the middle."""
-    keys = to_host(block.keys)[cells, :: -(-block.keys.shape[1] // MOST_IN_A_CELL)]
+    keys = block.keys[cells, :: -(-block.keys.shape[1] // MOST_IN_A_CELL)]
     _, down, across = positions_of(keys)
     outer = (keys != PADDING) & (np.hypot(across - 0.5, down - 0.5) > 0.25)
     x, y = block.extents.boxes.to_input(cells[:, None], across, down)

@@ -1,6 +1,6 @@
 """The last pass: fit every cell with the shared parameters fixed, and keep what users ask for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -15,7 +15,8 @@ from factorloom.cells.fitting.refine import State
 from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.fitting.votes import collect_votes
 from factorloom.cells.fitting.weights import Tally
-from factorloom.cells.geometry.blocks import Block, Geometry
+from factorloom.cells.geometry.blocks import Block, Geometry, prepare_block
+from factorloom.cells.geometry.points import CellPoints
 from factorloom.cells.passes.arrays import Floats, moved, namespace, to_host
 from factorloom.cells.results.atlas import MOST_HELD
 from factorloom.cells.results.fitted import FittedBlock
@@ -73,6 +74,13 @@ def finish_block(block: Block, state: State | None, shared: Shared, device: str)
     return Finished([fitted], [columns], [to_host(votes.shares) / fitted.counts[:, None]], totals)
 
 
+def _fit_cells(
+    geometry: Geometry, finish: Callable[[Block, None], Finished], points: CellPoints
+) -> Finished | None:
+    block = prepare_block(points, geometry)
+    return None if block is None else finish(block, None)
+
+
 def sweep(
     store: CellStore,
     geometry: Geometry,
@@ -87,16 +95,11 @@ def sweep(
     records, rows, totals = [], [], None
     tables: list[dict[str, Floats]] = []
     shares: list[Floats] = []
+    fit_others = partial(_fit_cells, geometry, finish)
+    others = range(store.plan.n_learning, len(store.plan))
     for result in chain(
         store.backend.run(finish, blocks, states),
-        map_blocks(
-            partial(finish, state=None),
-            store,
-            geometry,
-            "Fitting cells",
-            first=store.plan.n_learning,
-            checkpoints=checkpoints,
-        ),
+        map_blocks(fit_others, store, others, "Fitting cells", checkpoints),
     ):
         for fitted in result.fitted:
             records.append(map_arrays(shelf.keep, fitted.to_tree()))

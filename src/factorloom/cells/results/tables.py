@@ -8,7 +8,7 @@ from factorloom.cells.geometry.blocks import Geometry
 from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.results.sweep import Swept
 from factorloom.cells.streaming.store import CellStore
-from factorloom.io.molecules.reader import Molecules
+from factorloom.io.molecules.stream import Molecules
 
 # A gene's weights are well determined when no standard deviation is above this.
 WELL_DETERMINED = 0.1

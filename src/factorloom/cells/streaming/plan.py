@@ -1,6 +1,6 @@
 """Which cells go together in a block, and which of them the shared parameters are learned on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -104,12 +104,12 @@ def plan_blocks(
     return Plan(np.concatenate(first + rest), np.cumsum([0, *sizes]), len(first))
 
 
-def split_tasks(first: int, n_blocks: int) -> list[range]:
+def split_tasks(blocks: Sequence[int]) -> list[list[int]]:
     """Runs of blocks to hand out. They shrink towards the end, so that all finish together."""
-    tasks = []
-    while first < n_blocks:
-        size = min(max(int(TASK_SHARE * (n_blocks - first)), 1), MOST_TASK_BLOCKS)
-        tasks.append(range(first, first + size))
+    tasks, first = [], 0
+    while first < len(blocks):
+        size = min(max(int(TASK_SHARE * (len(blocks) - first)), 1), MOST_TASK_BLOCKS)
+        tasks.append(list(blocks[first : first + size]))
         first += size
     return tasks
 

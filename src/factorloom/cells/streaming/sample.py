@@ -6,11 +6,11 @@ from factorloom.cells.geometry.blocks import Block, Geometry, prepare_block
 from factorloom.cells.geometry.survey import survey
 from factorloom.cells.streaming.store import CellStore
 from factorloom.errors import InputError
-from factorloom.threads import Mapper
 
 
-def learning_blocks(store: CellStore, run: Mapper) -> tuple[Geometry, list[Block]]:
+def learning_blocks(store: CellStore) -> tuple[Geometry, list[Block]]:
     """Prepare the learning blocks, and refuse input whose geometry makes no sense."""
+    run = store.backend.run
     sample = list(run(store.points, range(store.plan.n_learning)))
     geometry = survey(sample)
     blocks = list(filter(None, run(partial(prepare_block, geometry=geometry), sample)))

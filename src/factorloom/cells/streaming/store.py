@@ -17,11 +17,11 @@ from factorloom.cells.streaming import regroup
 from factorloom.cells.streaming.backend import Backend
 from factorloom.cells.streaming.plan import Plan, choose_learning_cells, plan_blocks, usable_cells
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules.reader import MoleculeBatch, Molecules
+from factorloom.io.molecules.scan import MoleculeBatch
+from factorloom.io.molecules.stream import Molecules
 from factorloom.io.results.records import map_arrays
 from factorloom.io.results.spill import RawFile, Shelf, checksum
-from factorloom.progress import progress_bar
-from factorloom.threads import Mapper, block_threads, count_threads
+from factorloom.threads import Mapper, block_threads, limit_arrow
 
 # Molecules that take more bytes than this are regrouped on disk.
 MOST_HELD = 300_000_000
@@ -77,7 +77,7 @@ class CellStore:
         self._outlines = self._by_cell(None if outlines is None else outlines.cells)
         self._nuclei = self._by_cell(None if outlines is None else outlines.nuclei)
 
-        with block_threads(min(count_threads(self.backend.n_jobs), MOST_THREADS)) as run:
+        with block_threads(self.backend.n_jobs, MOST_THREADS) as run:
 
             def summed(values: NDArray[Any]) -> NDArray[np.int64]:
                 values = (values * (gene_row >= 0)).astype(np.int64)
@@ -141,11 +141,9 @@ class CellStore:
             return [map_arrays(shelf.keep, piece) for piece in pieces]
 
         # One other thread takes each batch in turn, while this one decodes the next.
-        with (
-            progress_bar("Reading molecules", molecules.expected_rows) as advance,
-            block_threads(1) as run,
-        ):
-            batches = list(chain.from_iterable(run(take, molecules.batches(advance))))
+        n_jobs = self.backend.n_jobs
+        with limit_arrow(n_jobs), block_threads(n_jobs, 1) as run:
+            batches = list(chain.from_iterable(run(take, molecules.batches(n_jobs=n_jobs))))
         n_genes, n_cells = len(molecules.gene_names), len(molecules.cell_names)
         return (
             batches,

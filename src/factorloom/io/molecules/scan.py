@@ -1,8 +1,8 @@
 """One pass over one input: decode its rows, drop what should not be fitted, and keep count."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor
 from dataclasses import dataclass, fields
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ from factorloom.io.molecules.outlines import Outlines
 from factorloom.io.molecules.sources import Source
 from factorloom.io.tables.files import BATCH_ROWS, reading
 from factorloom.io.tables.labels import TEXT, Vocabulary, encode_labels
+from factorloom.threads import helper_threads
 
 MOST_GENES = 250_000
 MOST_CELLS = 20_000_000
@@ -70,7 +71,7 @@ class Scan:
 
     def __init__(self, source: Source, genes: Vocabulary, outlines: Outlines | None) -> None:
         self.source, self.genes, self.filters = source, genes, source.filters
-        self.n_read = 0
+        self.n_rows = self.n_read = 0  # a row may stand for several molecules
         self.dropped: Counter[str] = Counter()
         self.ids = CellIds(vendors.UNASSIGNED + source.format.unassigned + self.filters.unassigned)
         self.assigner = Assigner(outlines, "z" in source.columns) if outlines else None
@@ -89,18 +90,18 @@ class Scan:
     def n_cells(self) -> int:
         return len(self.assigner.names) if self.assigner else len(self.ids.cells)
 
-    def batches(self, advance: Callable[[int], None]) -> Iterator[MoleculeBatch]:
+    def batches(self, n_jobs: int | None) -> Iterator[MoleculeBatch]:
         positions = self.source.columns | {
             f"extra {name}": at for name, at in self.source.extras.items()
         }
         names = self.source.tables[0].names
-        with ThreadPoolExecutor(2) as pool, reading(self.source.label):
+        with helper_threads(n_jobs, 2) as pool, reading(self.source.label):
             for table in self.source.tables:
                 here = {role: _position(table.names, names, at) for role, at in positions.items()}
                 for batch in _read_ahead(read_batches(table, here), pool):
                     if len(batch):
+                        self.n_rows += len(batch)
                         yield from self._sift(batch, pool)
-                        advance(len(batch))
         if self.assigner:
             trusted = self.source.own_outlines or self.filters.trust_outlines
             self.assigner.check(self.source.label, trusted)
@@ -123,7 +124,7 @@ class Scan:
             self._notes(found.keys() - constant),
         )
 
-    def _sift(self, batch: Batch, pool: ThreadPoolExecutor) -> Iterator[MoleculeBatch]:
+    def _sift(self, batch: Batch, pool: Executor) -> Iterator[MoleculeBatch]:
         encoding_genes = pool.submit(self.genes.encode, batch["gene"])
         cell = np.zeros(len(batch), np.int32) if self.assigner else self.ids.encode(batch)
         x, y, z = batch.numbers("x"), batch.numbers("y"), self._z(batch)
@@ -266,7 +267,7 @@ class Scan:
         return [note for note in notes if note]
 
 
-def _read_ahead(items: Iterator[Item], pool: ThreadPoolExecutor) -> Iterator[Item]:
+def _read_ahead(items: Iterator[Item], pool: Executor) -> Iterator[Item]:
     """Fetch each item while the one before it is being used."""
     coming = pool.submit(next, items, None)
     while (item := coming.result()) is not None:

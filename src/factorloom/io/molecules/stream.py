@@ -1,0 +1,283 @@
+"""Molecules as a stream of batches, and what one pass through them finds."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from threading import Event
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from factorloom.errors import InputError, name_some
+from factorloom.io.molecules.cell_table import Sheet, match_cells
+from factorloom.io.molecules.outlines import Outlines, combine_outlines, read_outlines
+from factorloom.io.molecules.scan import MoleculeBatch, Scan
+from factorloom.io.molecules.sources import (
+    Source,
+)
+from factorloom.io.molecules.vendors import is_spoken_for
+from factorloom.io.tables.files import BATCH_ROWS
+from factorloom.io.tables.labels import Vocabulary, as_index, join_text
+from factorloom.progress import progress_bar
+from factorloom.threads import helper_threads, limit_arrow
+
+# Decoded before anything asks for them, about 300 MB.
+MOST_ROWS_AHEAD = 16_000_000
+
+# A batch, and how many of the input's rows have been read by its end.
+_Pass = Iterator[tuple[MoleculeBatch, int]]
+
+
+@dataclass(frozen=True)
+class _Summary:
+    """What a full pass found."""
+
+    gene_names: pd.Index
+    ids: pd.DataFrame  # each cell's id, sample and input, under its name
+    cell_table: pd.DataFrame
+    n_read: int
+    dropped: dict[str, int]
+    notes: list[str]
+
+
+class Molecules:
+    """Molecules that can be read any number of times, and are never held whole.
+
+    Names, counts and notes are known after one pass through `batches`; asking earlier makes one.
+    """
+
+    def __init__(self, sources: list[Source], sheet: Sheet | None = None) -> None:
+        self.sources, self.sheet = sources, sheet
+        self._found: _Summary | None = None
+        self._begun: _Pass | None = None
+        self._outlines_read: dict[int, Outlines] = {}
+
+    def __repr__(self) -> str:
+        samples = name_some(source.name for source in self.sources)
+        return f"<Molecules of {samples} ({', '.join(self.formats)})>"
+
+    def batches(
+        self, label: str = "Reading molecules", n_jobs: int | None = None
+    ) -> Iterator[MoleculeBatch]:
+        """Stream the kept molecules, showing progress. Every pass gives the same rows and codes."""
+        batches, self._begun, shown = self._begun or self._pass(n_jobs), None, 0
+        with progress_bar(label, self.expected_rows) as advance:
+            for batch, n_rows in batches:
+                yield batch
+                advance(n_rows - shown)
+                shown = n_rows
+
+    @contextmanager
+    def reading_ahead(self, n_jobs: int | None = None) -> Iterator[None]:
+        """Begin the next pass in the background, for as long as the caller does other work."""
+        batches, stop = self._pass(n_jobs), Event()
+        # The first batch makes libraries import more, which two threads must not do at once.
+        ready = [next(batches)]
+
+        def read() -> None:
+            for item in batches:
+                ready.append(item)
+                if stop.is_set() or item[1] > MOST_ROWS_AHEAD:
+                    return
+
+        with limit_arrow(n_jobs), helper_threads(n_jobs, 1) as pool:
+            reading = pool.submit(read)
+            try:
+                yield
+            finally:
+                stop.set()
+        reading.result()
+        # Each batch is let go as it is handed on.
+        self._begun = chain((ready.pop(0) for _ in range(len(ready))), batches)
+
+    @property
+    def expected_rows(self) -> int | None:
+        """About how many rows the inputs have, where that is known without reading them."""
+        rows = [table.expected_rows for source in self.sources for table in source.tables]
+        return None if None in rows else sum(filter(None, rows))
+
+    @property
+    def gene_names(self) -> pd.Index:
+        """The names that gene codes index. Some, such as control probes, may have no molecules."""
+        return self._summary.gene_names
+
+    @property
+    def cell_names(self) -> pd.Index:
+        """The names that cell codes index. Some may have no molecules."""
+        return self._summary.cell_table.index
+
+    @property
+    def cell_table(self) -> pd.DataFrame:
+        """For each cell its `sample`, the columns that are constant in it, and the sheet's."""
+        return self._summary.cell_table
+
+    @property
+    def n_read(self) -> int:
+        """How many molecules the inputs hold, the dropped ones included."""
+        return self._summary.n_read
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        """How many molecules were dropped for each reason."""
+        return self._summary.dropped
+
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know about how the inputs, and any outlines in use, were read."""
+        notes = list(self._summary.notes)
+        if repaired := sum(read.n_repaired for read in self._outlines_read.values()):
+            notes.append(f"Outlines that crossed themselves were repaired: {repaired:,}.")
+        if unusable := sum(read.n_unusable for read in self._outlines_read.values()):
+            notes.append(f"Outlines that enclose no area were left out: {unusable:,}.")
+        return notes
+
+    @property
+    def formats(self) -> list[str]:
+        """The formats that were recognised."""
+        names = (s.format.name + " in SpatialData" * s.in_store for s in self.sources)
+        return list(dict.fromkeys(names))
+
+    @cached_property
+    def outlines(self) -> Outlines | None:
+        """The outlines of cells and nuclei under the cells' names, where there are any."""
+        parts = [self._named(s, n) for n, s in enumerate(self.sources) if s.outlines is not None]
+        return combine_outlines(parts) if parts else None
+
+    def to_pandas(self) -> pd.DataFrame:
+        """All kept molecules: x, y, [z], gene, cell, [in_nucleus], sample and the extra columns."""
+        whole = MoleculeBatch.join(list(self.batches()))
+        columns: dict[str, Any] = {"x": whole.x, "y": whole.y}
+        if whole.z is not None:
+            columns["z"] = whole.z
+        columns["gene"] = _categorical(whole.gene, self.gene_names)
+        columns["cell"] = _categorical(whole.cell, self.cell_names)
+        if whole.in_nucleus is not None:
+            columns["in_nucleus"] = pd.arrays.BooleanArray(
+                whole.in_nucleus > 0, whole.in_nucleus < 0
+            )
+        has_molecules = self.cell_names.isin(columns["cell"].categories)
+        for name, values in self.cell_table.items():
+            if pd.api.types.is_string_dtype(values.dtype):
+                values = values.where(has_molecules).astype("category")
+            clashes = name != "sample" and is_spoken_for(str(name), list(columns))
+            columns[f"{name}_of_cell" if clashes else str(name)] = values.array.take(whole.cell)
+        return pd.DataFrame(columns)
+
+    @property
+    def _summary(self) -> _Summary:
+        if self._found is None:
+            for _ in self.batches("Finding the cells"):
+                pass
+        assert self._found is not None
+        return self._found
+
+    def _pass(self, n_jobs: int | None) -> _Pass:
+        genes, scans, first_cell, n_rows = Vocabulary(), [], 0, 0
+        all_have_z = all("z" in source.columns for source in self.sources)
+        any_has_flags = any("in_nucleus" in source.columns for source in self.sources)
+        for source in self.sources:
+            scan = Scan(source, genes, None if "cell" in source.columns else self._read(source))
+            for batch in _in_large_batches(scan.batches(n_jobs)):
+                flags = batch.in_nucleus
+                if flags is None and any_has_flags:
+                    flags = np.full(len(batch), -1, np.int8)
+                cell = batch.cell + np.int32(first_cell) if first_cell else batch.cell
+                z = batch.z if all_have_z else None
+                yield replace(batch, cell=cell, z=z, in_nucleus=flags), n_rows + scan.n_rows
+            first_cell, n_rows = first_cell + scan.n_cells, n_rows + scan.n_rows
+            scans.append((*scan.cells(), scan.n_read, scan.dropped))
+        pa.default_memory_pool().release_unused()
+        self._found = self._summarise(genes, scans)
+
+    def _summarise(self, genes: Vocabulary, scans: list[tuple]) -> _Summary:
+        named, extras, notes, n_read, dropped = zip(*scans, strict=True)
+        inputs = []
+        for number, (source, cells) in enumerate(zip(self.sources, named, strict=True)):
+            told = cells.get("sample")
+            if told is None or (source.named_by_user and told.nunique() == 1):
+                cells = cells.assign(sample=source.name)
+            cells = cells.assign(sample=cells["sample"].replace("", source.name), input=number)
+            inputs.append(cells.set_axis(self._prefixed(source, cells.index)))
+        ids = pd.concat(inputs).rename_axis("cell")
+        table = pd.concat(extras).set_axis(ids.index)
+        table.insert(0, "sample", ids["sample"].to_numpy())
+        sentences = [note for some in notes for note in some]
+        if len({"z" in source.columns for source in self.sources}) > 1:
+            sentences.append("Only some inputs have z, so it was left out.")
+        if self.sheet:
+            joined, listed = self.sheet.join(ids)
+            for name, values in joined.items():
+                if name in table:  # the sheet has the last word, on the cells that it lists
+                    values = values.astype(object).where(listed, table[name])
+                table[name] = values
+            if not listed.all():
+                sentences.append(f"Cells with no row in the sheet of cells: {(~listed).sum():,}.")
+        total = dict(sum(dropped, Counter()))
+        gene_names = as_index(genes.text, "gene")
+        return _Summary(gene_names, ids, table, sum(n_read), total, list(dict.fromkeys(sentences)))
+
+    def _prefixed(self, source: Source, names: pd.Index) -> pd.Index:
+        return as_index(join_text(source.name, ":", names)) if len(self.sources) > 1 else names
+
+    def _read(self, source: Source) -> Outlines:
+        """A source's outlines under the names in their file, read once even if shared."""
+        given = source.outlines
+        if id(given) not in self._outlines_read:
+            self._outlines_read[id(given)] = read_outlines(given() if callable(given) else given)
+        found = self._outlines_read[id(given)]
+        if "cell" not in source.columns and self._is_shared(source):
+            own = found.names[found.names.str.startswith(f"{source.name}:")]
+            if own.empty:
+                raise InputError(
+                    "Give outlines for each input, as a list or as {sample: outlines}."
+                )
+            return found.renamed(own, own.str.removeprefix(f"{source.name}:"))
+        return found
+
+    def _is_shared(self, source: Source) -> bool:
+        return sum(other.outlines is source.outlines for other in self.sources) > 1
+
+    def _named(self, source: Source, number: int) -> Outlines:
+        found = self._read(source)
+        if "cell" not in source.columns or (source.own_outlines and "sample" not in source.columns):
+            if len(self.sources) == 1:
+                return found
+            return found.renamed(found.names, self._prefixed(source, found.names))
+        ids = self._summary.ids
+        own = (ids["input"] == number).to_numpy()
+        labels = found.names
+        shared = self._is_shared(source)
+        positions = match_cells(ids, labels)[own] if shared else match_cells(ids[own], labels)
+        if len(labels) and not (positions >= 0).any():
+            raise InputError(
+                f"No outline belongs to a cell of {source.label}. The outlines are of "
+                f"{name_some(labels, 3)}; the cells are {name_some(ids.index[own], 3)}. Give them "
+                "the same ids, and a column 'sample' where samples share ids; or pass "
+                "columns={'cell': None} to assign the molecules by outline."
+            )
+        return found.renamed(labels[positions[positions >= 0]], ids.index[own][positions >= 0])
+
+
+def _in_large_batches(batches: Iterator[MoleculeBatch]) -> Iterator[MoleculeBatch]:
+    waiting: list[MoleculeBatch] = []
+    for batch in batches:
+        waiting.append(batch)
+        if sum(map(len, waiting)) >= BATCH_ROWS // 2:
+            yield MoleculeBatch.join(waiting)
+            waiting = []
+    if waiting:
+        yield MoleculeBatch.join(waiting)
+
+
+def _categorical(codes: np.ndarray, names: pd.Index) -> pd.Categorical:
+    """With sorted categories, and without the names that have no molecules."""
+    used = np.flatnonzero(np.bincount(codes, minlength=len(names)))
+    used = used[names[used].argsort()]
+    rank = np.zeros(len(names), np.int32)
+    rank[used] = np.arange(len(used))
+    return pd.Categorical.from_codes(rank[codes], names[used].rename(None), validate=False)
