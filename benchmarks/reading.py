@@ -134,22 +134,33 @@ def slide(folder, scale):
         print(f"{n_parts * n_rows:,} rows in a new process: {seconds:.1f} s, {megabytes:.0f} MB")
 
 
-def outlines(folder, scale):
+def outline_tables(n_cells, radius):
+    """Ragged rings of 25 vertices on a grid, as Xenium stores them."""
     rng = np.random.default_rng(0)
-    n_cells = int(1e5 * scale)
+    for cell in np.array_split(np.arange(n_cells), n_cells // 40_000 + 1):
+        rings = (
+            radius * rng.uniform(0.7, 1, (len(cell), 24)) * np.exp(np.pi / 12 * np.arange(24) * 1j)
+        )
+        rows, columns = np.divmod(cell, int(np.sqrt(n_cells)) + 1)
+        vertices = (10 * (rows + 1j * columns)[:, None] + rings[:, np.arange(25) % 24]).ravel()
+        names = pa.array(np.char.mod("%08x-1", cell)).take(np.arange(len(vertices)) // 25)
+        x, y = vertices.real.astype("f4"), vertices.imag.astype("f4")
+        label = np.repeat(cell + 1, 25)
+        yield pa.table({"cell_id": names, "vertex_x": x, "vertex_y": y, "label_id": label})
+
+
+def outlines(folder, scale):
+    n_cells = int(1e6 * scale)
     side = int(np.sqrt(n_cells)) + 1
-    ring = 5 * np.exp(2j * np.pi * np.arange(25) / 25)
-    rows, columns = np.divmod(np.arange(n_cells), side)
-    vertices = (10 * (rows + 1j * columns)[:, None] + ring).ravel()
-    table = pd.DataFrame(
-        {"cell": np.repeat(np.arange(n_cells), 25), "x": vertices.real, "y": vertices.imag}
-    )
+    write(folder / "cell_boundaries.parquet", outline_tables(n_cells, 5))
+    write(folder / "nucleus_boundaries.parquet", outline_tables(n_cells, 2))
+    few = next(outline_tables(1, 5))
+    stream(pd.DataFrame({"x": [0], "y": [0], "gene": 0}), outlines=few)  # compiles
     found = []
-    seconds, megabytes = time_and_memory(lambda: found.append(read_outlines(table)))
-    print(f"{n_cells:,} outlines of 25 vertices: {seconds:.2f} s, {megabytes:.0f} MB")
-    x, y = 10 * side * rng.random((2, 5_000_000))
+    seconds, megabytes = time_and_memory(lambda: found.append(read_outlines(folder)))
+    print(f"{n_cells:,} cells and nuclei of 25 vertices: {seconds:.1f} s, {megabytes:.0f} MB")
+    x, y = 10 * side * np.random.default_rng(0).random((2, 5_000_000))
     points = pd.DataFrame({"x": x, "y": y, "gene": 0})
-    stream(pd.DataFrame({"x": [0], "y": [0], "gene": 0}), outlines=table[:25])  # compiles
     seconds = best_time(lambda: stream(points, outlines=found[0]), 1)
     print(f"{len(points):,} molecules in random order assigned to them: {seconds:.2f} s")
 

@@ -12,6 +12,7 @@ from shapely import box
 from factorloom.errors import InputError
 from factorloom.io.molecules.outlines import read_outlines
 from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.tables import files
 
 SHAPES = {
     "7": box(0, 0, 4, 4),
@@ -93,6 +94,28 @@ def test_broken_outlines_are_repaired_or_left_out():
         assert molecules.outlines.cells.map(shapely.is_valid).all()
         assert [note[-2:] for note in molecules.notes] == ["1.", "3."]
     assert read_molecules(points(1, 1, cell=[1]), outlines={1: drawn[1]}).outlines.cells.empty
+
+
+@given(st.integers(0, 10_000), st.sampled_from([1, 0.1]))
+def test_every_ring_is_valid_and_only_invalid_ones_are_changed(seed, unit):
+    rng = np.random.default_rng(seed)
+    rings = [unit * rng.integers(5, size=(size, 2)) for size in rng.integers(4, 7, 100)]
+    drawn = pd.Series([shapely.Polygon(ring) for ring in rings]).rename(str)
+    table = pd.DataFrame(np.concatenate(rings), columns=["x", "y"])
+    found = read_outlines(table.assign(cell=drawn.index.repeat(list(map(len, rings))))).cells
+    assert shapely.is_valid(found).all()
+    valid = drawn[shapely.is_valid(drawn) & (shapely.area(drawn) > 0)]
+    assert shapely.equals_exact(found[valid.index], valid).all()
+
+
+@pytest.mark.parametrize("scattered", [False, True])
+def test_outlines_may_span_batches(tmp_path, monkeypatch, scattered):
+    table = vertices(SHAPES)
+    if scattered:
+        table = table.iloc[np.argsort(table.groupby("cell").cumcount(), kind="stable")]
+    table.to_parquet(tmp_path / "cells.parquet", index=False)
+    monkeypatch.setattr(files, "BATCH_ROWS", 4)
+    assert_same(read_outlines(tmp_path / "cells.parquet").cells, SHAPES)
 
 
 def test_three_cells_and_two_nuclei():

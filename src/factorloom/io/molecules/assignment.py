@@ -7,6 +7,7 @@ import shapely
 
 from factorloom.errors import InputError
 from factorloom.io.molecules.outlines import Outlines
+from factorloom.io.molecules.packing import has_one_ring, in_turns, unpack
 
 OUTSIDE, IN_SEVERAL = -1, -2
 # In tissue, under half of all molecules may lie in cells, but they lie more densely there.
@@ -19,7 +20,7 @@ class Assigner:
     """Finds molecules' cells through a grid that lists the outlines near each square."""
 
     def __init__(self, outlines: Outlines, by_plane: bool) -> None:
-        self.names, self.whole = outlines.cells.index, outlines.cells.to_numpy()
+        self.names, self.whole = outlines.packed_cells.index, outlines.packed_cells.to_numpy()
         if not len(self.names):
             raise InputError("Molecules cannot be assigned: no outline of a cell encloses an area.")
         shapes, self.cell = self.whole, np.arange(len(self.whole))
@@ -29,10 +30,10 @@ class Assigner:
             self.cell = self.names.get_indexer(outlines.planes.index)
             self.layer, planes = pd.factorize(outlines.planes["plane"].to_numpy(), sort=True)
             self.planes = planes.astype(float)
-        self.vertices = shapely.get_coordinates(shapes)
-        self.shape_starts = np.append(0, np.cumsum(shapely.get_num_coordinates(shapes)))
-        self.ends_ring = _ring_ends(shapes, self.shape_starts)
-        self.bounds = shapely.bounds(shapes)
+        turns = (_flatten(unpack(shapes[turn])) for turn in in_turns(len(shapes)))
+        flat = map(np.concatenate, zip(*turns, strict=True))
+        self.vertices, sizes, self.ends_ring, self.bounds = flat
+        self.shape_starts = np.append(0, np.cumsum(sizes))
         self._build_grid()
         self.n_seen = self.n_inside = self.n_in_several = 0
         self.low, self.high = np.full(2, np.inf), np.full(2, -np.inf)
@@ -76,14 +77,17 @@ class Assigner:
         if share >= 0.5 or not self.n_seen or (trusted and share > 0):
             return
         field = shapely.box(*self.low, *self.high)
-        within = shapely.intersects(self.whole, field)
-        covered = shapely.area(self.whole[within]).sum() / max(field.area, 1e-300)
+        turns = (unpack(self.whole[turn]) for turn in in_turns(len(self.whole)))
+        area = sum(
+            shapely.area(shapes[shapely.intersects(shapes, field)]).sum() for shapes in turns
+        )
+        covered = area / max(field.area, 1e-300)
         if share < max(_LEAST_SHARE_INSIDE, _LEAST_ENRICHMENT * covered):
             spans = [
                 f"x {low[0]:.5g} to {high[0]:.5g} and y {low[1]:.5g} to {high[1]:.5g}"
                 for low, high in [
                     (self.low, self.high),
-                    shapely.total_bounds(self.whole).reshape(2, 2),
+                    (self.origin, self.bounds[:, 2:].max(axis=0)),
                 ]
             ]
             raise InputError(
@@ -119,10 +123,16 @@ class Assigner:
         return np.clip((points - self.origin) / self.step, 0, self.size - 1).astype(np.intp)
 
 
+def _flatten(shapes: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The vertices, how many each shape has, which of them end a ring, and each shape's bounds."""
+    sizes = shapely.get_num_coordinates(shapes)
+    ends_ring = _ring_ends(shapes, np.append(0, np.cumsum(sizes)))
+    return shapely.get_coordinates(shapes), sizes, ends_ring, shapely.bounds(shapes)
+
+
 def _ring_ends(shapes: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Marks the vertices after which a shape goes on with another ring. Few shapes do."""
-    plain = shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON
-    several = np.flatnonzero(~plain | (shapely.get_num_interior_rings(shapes) > 0))
+    several = np.flatnonzero(~has_one_ring(shapes))
     parts, shape_of_part = shapely.get_parts(shapes[several], return_index=True)
     rings, part_of_ring = shapely.get_rings(parts, return_index=True)
     sizes = np.diff(starts)[several]

@@ -1,15 +1,17 @@
 """Outlines of cells and nuclei, from vertex tables, GeoJSON, GeoParquet and Shapely objects."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import shapely
 
 from factorloom.io.molecules import vendors
-from factorloom.io.molecules.polygons import repair, unite
+from factorloom.io.molecules.packing import unpack
+from factorloom.io.molecules.polygons import unite
 from factorloom.io.molecules.shapes import read_shapes
 
 
@@ -21,17 +23,31 @@ class Outlines:
     ----------
     cells, nuclei : Series
         One shape for each cell that has one: the union of its pieces and planes.
+    packed_cells, packed_nuclei : Series
+        The same as they are kept. `packing.unpack` makes Shapely shapes of any few.
     planes : DataFrame or None
-        Where the cells were outlined in several planes, each `shape` with its `plane`.
+        Where the cells were outlined in several planes, each packed `shape` with its `plane`.
     n_repaired, n_unusable : int
         How many outlines crossed themselves, and how many enclosed nothing and were left out.
     """
 
-    cells: pd.Series
-    nuclei: pd.Series
+    packed_cells: pd.Series
+    packed_nuclei: pd.Series
     planes: pd.DataFrame | None = None
     n_repaired: int = 0
     n_unusable: int = 0
+
+    @cached_property
+    def cells(self) -> pd.Series:
+        return pd.Series(unpack(self.packed_cells.to_numpy()), self.packed_cells.index, object)
+
+    @cached_property
+    def nuclei(self) -> pd.Series:
+        return pd.Series(unpack(self.packed_nuclei.to_numpy()), self.packed_nuclei.index, object)
+
+    @cached_property
+    def names(self) -> pd.Index:
+        return self.packed_cells.index.append(self.packed_nuclei.index).unique()
 
     def renamed(self, old: pd.Index, new: pd.Index) -> "Outlines":
         """The outlines of the cells in `old`, under the names in `new`."""
@@ -42,11 +58,7 @@ class Outlines:
 
         planes = None if self.planes is None else rename(self.planes)
         counts = self.n_repaired, self.n_unusable
-        return Outlines(rename(self.cells), rename(self.nuclei), planes, *counts)
-
-    @property
-    def names(self) -> pd.Index:
-        return self.cells.index.append(self.nuclei.index).unique()
+        return Outlines(rename(self.packed_cells), rename(self.packed_nuclei), planes, *counts)
 
 
 @dataclass(frozen=True)
@@ -71,12 +83,11 @@ def read_outlines(source: Any) -> Outlines:
         return source
     if isinstance(source, str | PathLike) and Path(source).is_dir():
         source = _in_folder(Path(source))
-    if isinstance(source, OutlineFiles):
-        parts = [] if source.cell is None else [read_shapes(source.cell)]
-        if source.nucleus is not None:
-            parts.append(read_shapes(source.nucleus).assign(nucleus=True))
-        return _assemble(pd.concat(parts))
-    return _assemble(read_shapes(source))
+    files = source if isinstance(source, OutlineFiles) else OutlineFiles(source)
+    parts = [] if files.cell is None else [read_shapes(files.cell)]
+    if files.nucleus is not None:
+        parts.append(read_shapes(files.nucleus).assign(nucleus=True))
+    return _assemble(pd.concat(parts))
 
 
 def combine_outlines(parts: list[Outlines]) -> Outlines:
@@ -84,8 +95,8 @@ def combine_outlines(parts: list[Outlines]) -> Outlines:
     if len(parts) == 1:
         return parts[0]
     return Outlines(
-        pd.concat([part.cells for part in parts]),
-        pd.concat([part.nuclei for part in parts]),
+        pd.concat([part.packed_cells for part in parts]),
+        pd.concat([part.packed_nuclei for part in parts]),
         n_repaired=sum(part.n_repaired for part in parts),
         n_unusable=sum(part.n_unusable for part in parts),
     )
@@ -112,15 +123,17 @@ def _in_folder(folder: Path) -> OutlineFiles | Path:
 
 
 def _assemble(found: pd.DataFrame) -> Outlines:
-    shapes, n_repaired = repair(found["shape"].to_numpy(object))
-    usable = ~shapely.is_missing(shapes) & found.index.notna()
-    found = found.assign(shape=shapes)[usable].rename_axis("cell")
+    codes, names = pd.factorize(found.index)
+    usable = found["shape"].notna().to_numpy() & (codes >= 0)
 
-    def united(rows: pd.DataFrame) -> pd.Series:
-        codes, names = pd.factorize(rows.index)
-        return pd.Series(unite(rows["shape"].to_numpy(), codes)[1], names.rename("cell"), object)
+    def united(rows: np.ndarray) -> pd.Series:
+        present, group = np.unique(codes[rows], return_inverse=True)
+        shapes = unite(found["shape"].to_numpy()[rows], group)
+        return pd.Series(shapes, names[present].rename("cell"), object)
 
-    cells, nuclei = found[~found["nucleus"]], found[found["nucleus"]]
-    planes = cells[["shape", "plane"]] if cells["plane"].nunique() > 1 else None
-    planes = None if cells.index.is_unique else planes  # one height for each cell is no stack
-    return Outlines(united(cells), united(nuclei), planes, n_repaired, int((~usable).sum()))
+    is_cell = usable & ~found["nucleus"].to_numpy()
+    cells, nuclei = united(is_cell), united(usable & ~is_cell)
+    # One height for each cell is no stack.
+    stacked = len(cells) < is_cell.sum() and found["plane"][is_cell].nunique() > 1
+    planes = found.loc[is_cell, ["shape", "plane"]].rename_axis("cell") if stacked else None
+    return Outlines(cells, nuclei, planes, int(found["mended"].sum()), int((~usable).sum()))

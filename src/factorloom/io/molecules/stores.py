@@ -14,6 +14,7 @@ import shapely
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.columns import FrameTable
 from factorloom.io.molecules.outlines import OutlineFiles, Outlines, read_outlines
+from factorloom.io.molecules.packing import in_turns, pack, unpack
 from factorloom.io.tables.files import Table, open_table
 
 # For each coordinate system, the 3 x 3 matrix that leads to it in x and y.
@@ -126,7 +127,7 @@ def _outline_reader(
     def read() -> Outlines:
         loaded = {kind: load(name) for kind, name in chosen.items()}
         found = read_outlines(OutlineFiles(**{kind: loaded[kind][0] for kind in loaded}))
-        shapes = {"cell": found.cells, "nucleus": found.nuclei}
+        shapes = {"cell": found.packed_cells, "nucleus": found.packed_nuclei}
         points = of_points()
         for kind, (_, transforms) in loaded.items():
             system = min(
@@ -160,9 +161,14 @@ def _early_shapes(folder: Path, attributes: Mapping[str, Any]) -> pd.Series:
     )
 
 
-def _moved(shapes: pd.Series, matrix: np.ndarray) -> pd.Series:
-    moved = shapely.transform(shapes.to_numpy(), lambda xy: xy @ matrix[:2, :2].T + matrix[:2, 2])
-    return pd.Series(moved, shapes.index, object)
+def _moved(packed: pd.Series, matrix: np.ndarray) -> pd.Series:
+    def move(xy: np.ndarray) -> np.ndarray:
+        return xy @ matrix[:2, :2].T + matrix[:2, 2]
+
+    moved = packed.to_numpy(copy=True)
+    for turn in in_turns(len(moved)):
+        moved[turn] = pack(shapely.transform(unpack(moved[turn]), move))
+    return pd.Series(moved, packed.index, object)
 
 
 def _attributes(element: Path) -> dict[str, Any]:
