@@ -73,8 +73,9 @@ def main():
     with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as folder:
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
+        results = folder / "results"
         Slide(100, n_genes=20).write(small := folder / f"small.{options.format}")
-        fit_command(small, folder / "results", 3, 1)  # compiles, the first time
+        fit_command(small, results, 3, 1)  # compiles, the first time
         for n_cells in options.cells:
             sizes = (n_cells, options.molecules, options.genes, options.factors)
             slide, path = Slide(*sizes), folder / f"{'_'.join(map(str, sizes))}.{options.format}"
@@ -86,11 +87,9 @@ def main():
                 slide.write_outlines(outlines)
             more = ["--outlines", outlines] * options.outlines
             for n_cpus in options.cpus:
-                wall, cpu, peak = fit_command(
-                    path, folder / "results", options.factors, n_cpus, more
-                )
+                wall, cpu, peak = fit_command(path, results, options.factors, n_cpus, more)
                 start = time.perf_counter()
-                model = FISHFactor.load(saved := folder / "results" / "model.h5")
+                model = FISHFactor.load(saved := results / "model.h5")
                 loading = time.perf_counter() - start
                 print(
                     f"{n_cells:,} cells on {n_cpus} CPUs: {wall:.1f} s ({cpu:.1f} s of CPU), "

@@ -1,11 +1,8 @@
 """Progress on standard error, shown only where that is a terminal."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
 @contextmanager
@@ -26,10 +23,3 @@ def progress_bar(label: str, total: float | None = None) -> Iterator[Callable[[f
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(label, total=total)
         yield lambda amount: bar.advance(task, amount)
-
-
-def with_progress(items: Iterable[Item], label: str, total: int) -> Iterator[Item]:
-    with progress_bar(label, total) as advance:
-        for item in items:
-            yield item
-            advance(1)

@@ -38,7 +38,8 @@ def _options(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. What a user can mend gets one message; only a fault gets a traceback."""
-    # Collecting the numerical stack's objects on the way out would take half a second.
+    # Searching the numerical stack's objects for garbage would take a second, half of it at exit.
+    gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():

@@ -18,6 +18,7 @@ from factorloom.cells.fitting.shared import Evidence, Shared
 from factorloom.cells.geometry import profiles
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.passes.arrays import Array, kernels, namespace, to_host
+from factorloom.cells.passes.products import invert
 
 # Of f in one trial step, as a root mean square.
 LONGEST_MOVE = 1.5
@@ -164,20 +165,11 @@ def _information(block: Block, weights: Array, field: Array) -> Array:
 
 
 def _invert(matrices: Array, diagonal: Array) -> Array:
-    """Invert `matrices` (cells, k, k, functions) plus a diagonal, by Gauss-Jordan elimination.
-
-    LAPACK would take one tiny matrix at a time; this sweeps them all at once.
-    """
+    """Invert `matrices` (cells, k, k, functions) plus a diagonal, in place."""
     for k in range(matrices.shape[1]):
         # The added share keeps float32 pivots positive where two factors are nearly alike.
         matrices[:, k, k] += diagonal[:, k] + 1e-4 * matrices[:, k, k]
-    for k in range(matrices.shape[1]):
-        pivot, column = 1 / matrices[:, k, k], matrices[:, :, k].copy()
-        matrices[:, :, k], matrices[:, k, k] = 0, 1
-        row = matrices[:, k] * pivot[:, None]
-        matrices -= column[:, :, None] * row[:, None]
-        matrices[:, k] = row
-    return matrices
+    return invert(matrices)
 
 
 def _rescale(basis: Basis, energy: Array, freedom: Array, offsets: Array) -> tuple[Array, Evidence]:

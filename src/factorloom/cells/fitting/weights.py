@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.passes.products import invert
 from factorloom.cells.summable import Summable
 
 # The pseudocount that keeps the working weights positive.
@@ -26,10 +27,12 @@ class Tally(Summable):
 
 def covariances(information: Floats, weights: Floats, pseudocounts: Floats) -> Floats:
     """The posterior covariance of weights that sum to 1, given the factors."""
-    unit = np.eye(weights.shape[-1])
-    inverse = np.linalg.inv(information + unit * (pseudocounts / weights**2)[..., None])
-    margin = inverse.sum(axis=-1)
-    return inverse - margin[..., None] * (margin / margin.sum(axis=-1, keepdims=True))[..., None, :]
+    # With the genes innermost, each step is one long loop.
+    precision, diagonal = information.T.copy(), np.arange(weights.shape[1])
+    precision[diagonal, diagonal] += (pseudocounts / weights**2).T
+    inverse = invert(precision[None])[0]
+    margin = inverse.sum(axis=0)
+    return (inverse - margin[:, None] * (margin / margin.sum(axis=0))).T
 
 
 def best_weights(
@@ -41,10 +44,10 @@ def best_weights(
     """
     weights = voted if start is None else start
     for _ in range(n_steps):
-        moved = np.einsum("...kl,...l->...k", tally.information, weights - voted)
+        moved = np.einsum("gkl,gl->gk", tally.information, weights - voted)
         slope = tally.gradient - moved + pseudocounts / weights
         change = np.einsum(
-            "...kl,...l->...k", covariances(tally.information, weights, pseudocounts), slope
+            "gkl,gl->gk", covariances(tally.information, weights, pseudocounts), slope
         )
         # No weight falls to under a fifth in one step.
         weights = weights + change / np.maximum((-change / weights).max(-1, keepdims=True) / 0.8, 1)

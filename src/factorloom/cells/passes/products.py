@@ -1,4 +1,7 @@
-"""Products of many tiny matrices. BLAS takes a lock for each one, so threads would queue."""
+"""Products and inverses of many tiny matrices.
+
+BLAS and LAPACK take one at a time, and a lock for each, so threads would queue.
+"""
 
 from math import prod
 from typing import Any
@@ -23,6 +26,17 @@ def multiply(left: Array, right: Array) -> Array:
     left, right = (np.require(part, np.float32, ["C", "W"]).reshape(-1) for part in (left, right))
     _multiply(left, right, result.reshape(-1), prod(stack), repeats, rows, inner, columns)
     return result
+
+
+def invert(matrices: Array) -> Array:
+    """Invert positive definite `matrices` (any, k, k, any) in place, by Gauss-Jordan steps."""
+    for k in range(matrices.shape[1]):
+        pivot, column = 1 / matrices[:, k, k], matrices[:, :, k].copy()
+        matrices[:, :, k], matrices[:, k, k] = 0, 1
+        row = matrices[:, k] * pivot[:, None]
+        matrices -= column[:, :, None] * row[:, None]
+        matrices[:, k] = row
+    return matrices
 
 
 @vectorised

@@ -13,6 +13,9 @@ from factorloom.io.results.spill import RawFile, StoredArray, checksum
 # Nested dicts whose leaves are arrays, in memory or stored.
 Record = dict[str, Any]
 
+# About this much is written at once, since each write through h5py has a fixed cost.
+_WRITTEN_BYTES = 8_000_000
+
 
 def map_arrays(function: Callable[[Any], Any], record: Mapping[str, Any]) -> Record:
     return {
@@ -33,11 +36,13 @@ def write_records(group: h5py.Group, records: Sequence[Record]) -> None:
         size = sum(prod(array.shape) for array in arrays)
         values, end = field.create_dataset("values", (size,), dtype), 0
         sums: list[int] = []
-        for array in arrays:
-            flat = np.asarray(array).astype(dtype, copy=False).ravel()
-            values[end : end + len(flat)] = flat
-            sums.append(checksum(flat))
-            end += len(flat)
+        step = max(len(arrays) * _WRITTEN_BYTES // max(size * dtype.itemsize, 1), 1)
+        for start in range(0, len(arrays), step):
+            flat = [np.asarray(array, dtype).ravel() for array in arrays[start : start + step]]
+            sums += map(checksum, flat)
+            run = np.concatenate(flat)
+            values[end : end + len(run)] = run
+            end += len(run)
         field["crc32"] = np.array(sums, np.uint32)
 
 
