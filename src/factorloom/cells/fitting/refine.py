@@ -141,7 +141,7 @@ def refine(
 
 
 def _dot(first: Array, second: Array) -> Array:
-    return first.reshape(len(first), 1, -1) @ second.reshape(len(first), -1, 1)
+    return namespace(first).einsum("ckm,ckm->c", first, second)[:, None, None]
 
 
 def block_basis(

@@ -41,7 +41,8 @@ class Geometry:
 
 def of_samples(values: dict[int, float], samples: NDArray[np.int64]) -> Floats:
     """The value of each cell's sample, or 0."""
-    return np.array([values.get(sample, 0.0) for sample in samples.tolist()])
+    distinct, which = np.unique(samples, return_inverse=True)
+    return np.array([values.get(sample, 0.0) for sample in distinct.tolist()])[which]
 
 
 @dataclass(frozen=True)

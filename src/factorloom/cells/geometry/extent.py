@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from factorloom.cells.geometry.polygons import Polygons, signed_distances
+from factorloom.cells.geometry.polygons import Polygons, signed_distances, widen_spans
 from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.passes.molecule import Shape
 
@@ -111,11 +111,9 @@ def enclose(hulls: Polygons, edges: Polygons, margin: Floats) -> tuple[Floats, F
     origin = hulls.edges[hulls.starts[:-1], :2]
     axes = np.stack([np.cos(_TURNS), np.sin(_TURNS)])
     axes = np.hstack([axes, [-axes[1], axes[0]]])
-    low, high = np.array(np.inf), np.array(-np.inf)
+    low, high = (np.full((len(origin), axes.shape[1]), end) for end in (np.inf, -np.inf))
     for shapes in (hulls,) if edges is hulls else (hulls, edges):
-        reach = (shapes.edges[:, :2] - origin[shapes.owners]) @ axes
-        low = np.minimum(low, np.minimum.reduceat(reach, shapes.starts[:-1]))
-        high = np.maximum(high, np.maximum.reduceat(reach, shapes.starts[:-1]))
+        widen_spans(shapes.edges, shapes.starts, origin, axes, low, high)
     span = high - low
     pad = margin[:, None] + 0.01 * span.max(axis=1, keepdims=True)
     low, span = low - pad, span + 2 * pad

@@ -128,6 +128,18 @@ def _quickhull(
         edge_starts[cell + 1] = n_edges
 
 
+@compiled
+def widen_spans(edges: Any, starts: Any, origins: Any, axes: Any, low: Any, high: Any) -> None:
+    """Widen each cell's span along each of the `axes` (2, axes) to hold its shape's corners."""
+    for cell in range(len(starts) - 1):
+        for edge in range(starts[cell], starts[cell + 1]):
+            x, y = edges[edge, 0] - origins[cell, 0], edges[edge, 1] - origins[cell, 1]
+            for axis in range(axes.shape[1]):
+                reach = x * axes[0, axis] + y * axes[1, axis]
+                low[cell, axis] = min(low[cell, axis], reach)
+                high[cell, axis] = max(high[cell, axis], reach)
+
+
 @vectorised
 def signed_distances(edges: Any, starts: Any, x: Any, y: Any, nearest: Any, sign: Any) -> None:
     """For points (cells, points), lower `nearest` to the squared distance to the cell's edges.

@@ -10,7 +10,7 @@ import numpy as np
 
 from factorloom.cells.passes.arrays import Array
 from factorloom.cells.passes.lanes import LANES, load, store
-from factorloom.compiling import vectorised
+from factorloom.compiling import frozen, vectorised
 
 ROWS_AT_ONCE = 4
 
@@ -20,11 +20,11 @@ def multiply(left: Array, right: Array) -> Array:
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if not isinstance(left, np.ndarray) or rows < ROWS_AT_ONCE or columns < LANES:
         return left @ right
-    stack = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    stack = max(right.shape[:-2], left.shape[:-2], key=lambda shape: (len(shape), prod(shape)))
     repeats = stack[-1] // left.shape[-3]
     result = np.empty((*stack, rows, columns), np.float32)
-    left, right = (np.require(part, np.float32, ["C", "W"]).reshape(-1) for part in (left, right))
-    _multiply(left, right, result.reshape(-1), prod(stack), repeats, rows, inner, columns)
+    left, right = (frozen(part.astype(np.float32, copy=False).ravel()) for part in (left, right))
+    _multiply(left, right, result.ravel(), prod(stack), repeats, rows, inner, columns)
     return result
 
 
