@@ -129,9 +129,18 @@ def test_three_cells_and_two_nuclei():
 def test_qupath_keeps_the_nucleus_beside_the_cell():
     inner = box(1, 1, 2, 2)
     found = features(lambda cell: {"id": cell, "nucleusGeometry": inner.__geo_interface__})[:1]
-    assert_same(
-        read_outlines({"type": "FeatureCollection", "features": found}).nuclei, {"7": inner}
-    )
+    found.append({"geometry": inner.__geo_interface__, "properties": {"objectType": "annotation"}})
+    outlines = read_outlines({"type": "FeatureCollection", "features": found})
+    assert_same(outlines.cells, {"7": SHAPES["7"]})
+    assert_same(outlines.nuclei, {"7": inner})
+
+
+def test_ids_that_a_spreadsheet_gave_thousands_marks():
+    sheet = pd.DataFrame({"cell": ["7", "1,503"], "kind": ["T", "B"]})
+    shapes = {"1,503": SHAPES["7"]}
+    molecules = read_molecules(points(1, 1, cell=[7, 1503]), outlines=shapes, cells=sheet)
+    assert_same(molecules.outlines.cells, {"1503": SHAPES["7"]})
+    assert molecules.cell_table["kind"].tolist() == ["T", "B"]
 
 
 def test_vertices_may_be_interleaved_and_carry_their_own_z():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from factorloom import InputError, read_studies
-from factorloom.io.studies import files as study_files
+from factorloom.io.studies.ids import id_keys
 
 IDS = ["007", "7", "NA", "1e3", "2020-01-02", "a-1", *(f"s{i}" for i in range(6))]
 GENES = ["TP53", "MARCH1", "ID1", "OS9", "1,5-AG"]
@@ -202,7 +202,6 @@ def test_sheets_that_match_nothing_or_both_ways(X, sheet):
 
 def test_too_many_values_are_refused_before_they_are_made_dense():
     anndata = pytest.importorskip("anndata")
-    assert study_files.MOST_VALUES < 50_000 * 30_000
     with pytest.raises(InputError, match="the limit is"):
         read_studies(anndata.AnnData(sparse.csr_matrix((50_000, 30_000))))
 
@@ -211,9 +210,7 @@ names = st.text("aeXé01 ,;\"'.-=$", min_size=1, max_size=6).map("g{}x".format)
 
 
 @given(
-    st.lists(
-        names, min_size=8, max_size=8, unique_by=lambda name: study_files.id_keys([name])[0].as_py()
-    ),
+    st.lists(names, min_size=8, max_size=8, unique_by=lambda name: id_keys([name])[0].as_py()),
     st.lists(st.floats(-1e6, 1e6), min_size=16, max_size=16),
     st.sampled_from(",;\t"),
     st.booleans(),
@@ -235,6 +232,47 @@ def test_matrix_with_its_names_last_and_a_total(X, sheet):
 def test_a_name_unlike_the_others_is_pointed_out(X):
     table = X.set_axis([f"x{j}" for j in range(5)], axis=1).assign(v=X["TP53"] + 1)
     assert "'v'" in read_studies(table).warnings[0]
+
+
+def test_an_outcome_with_an_ordinary_name_is_no_silent_feature():
+    values = np.random.default_rng(0).normal(7, 1, (20, 101))
+    genes = [f"{'ABCDE'[j % 5]}{'FGHI'[j % 4]}{j if j % 3 else 'K' * j}" for j in range(100)]
+    table = pd.DataFrame(values, columns=[*genes, "tumour_size"])
+    data = read_studies(table)
+    assert (data.X.columns.tolist(), data.warnings) == (genes, [])
+    assert "'tumour_size'" in data.notes[0]
+    assert "'tumour_size'" in read_studies(table.iloc[:, 70:]).warnings[0]
+    assert "'LDL'" in read_studies(table[genes].assign(LDL=20 * values[:, -1])).warnings[0]
+
+
+def test_a_workbook_with_a_sheet_for_each_study(tmp_path, X, sheet):
+    def book(**sheets):
+        with pd.ExcelWriter(tmp_path / "book.xlsx") as writer:
+            for name, table in sheets.items():
+                table.to_excel(writer, sheet_name=name)
+        return tmp_path / "book.xlsx"
+
+    data = read_studies(book(Oslo=X[:5], Bergen=X[5:]))
+    pd.testing.assert_frame_equal(data.X, X)
+    assert data.study.tolist() == ["Oslo"] * 5 + ["Bergen"] * 7
+    for other in (X + 1, sheet):
+        with pytest.raises(InputError, match=r"'book.xlsx#raw' 'book.xlsx#other'.*--samples"):
+            read_studies(book(raw=X, other=other))
+
+
+def test_covariates_of_tables_with_different_decimal_marks(tmp_path, X):
+    table = X.assign(dose=np.arange(12) + 0.5)
+    paths = [
+        save(table[:6], tmp_path / "a.csv"),
+        save(table[6:], tmp_path / "b.csv", sep=";", decimal=","),
+    ]
+    assert read_studies(paths, covariates="dose").covariates["dose"].tolist() == [*table["dose"]]
+
+
+def test_a_sheet_whose_ids_were_given_thousands_marks(X, sheet):
+    numbers = pd.Index(np.arange(12) + 1500, name="sample")
+    data = read(X.set_axis(numbers), samples=sheet.set_axis(numbers.map("{:,}".format))[::-1])
+    assert data.covariates["age"].tolist() == sheet["age"].tolist()
 
 
 def test_slips_of_letter_case_in_labels(X):

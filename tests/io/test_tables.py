@@ -14,7 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorloom.errors import InputError
-from factorloom.io.tables.frames import read_table, share_of_numbers, to_numbers
+from factorloom.io.tables.files import open_table
+from factorloom.io.tables.loaded import LoadedTable
 
 CLEAN = "id,group,a,b\n007,NA,1.5,-2\nµ2,1-Mar,0.25,3000\n1e5,TRUE,NA,4\n"
 LABELS = [["007", "NA"], ["µ2", "1-Mar"], ["1e5", "TRUE"]]
@@ -22,15 +23,19 @@ NUMBERS = [[1.5, -2], [0.25, 3000], [np.nan, 4]]
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 
 
+def read_table(path):
+    return LoadedTable.read(open_table(path))
+
+
 def read(folder, content, name="table.csv"):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     return read_table(folder / name)
 
 
-def assert_is_clean(frame):
-    assert list(frame.columns) == ["id", "group", "a", "b"]
-    assert frame[["id", "group"]].to_numpy().tolist() == LABELS
-    np.testing.assert_array_equal(to_numbers(frame[["a", "b"]]), NUMBERS)
+def assert_is_clean(table):
+    assert table.names == ["id", "group", "a", "b"]
+    assert table.select([0, 1]).to_text().to_numpy().tolist() == LABELS
+    np.testing.assert_array_equal(table.select([2, 3]).to_numbers(), NUMBERS)
 
 
 SAVED = {
@@ -81,44 +86,44 @@ def test_a_zipped_table(tmp_path):
 
 @pytest.mark.parametrize("header", ['"a" "b"', '"" "a" "b"'])
 def test_row_names_get_an_empty_name(tmp_path, header):
-    frame = read(tmp_path, f'{header}\n"r 1" 1 2\n"r 2" 3 4\n')
-    assert list(frame.columns) == ["", "a", "b"]
-    assert frame[""].tolist() == ["r 1", "r 2"]
+    table = read(tmp_path, f'{header}\n"r 1" 1 2\n"r 2" 3 4\n')
+    assert table.names == ["", "a", "b"]
+    assert table.labels(0).tolist() == ["r 1", "r 2"]
 
 
 def test_a_first_row_without_numbers_is_no_header(tmp_path):
-    frame = read(tmp_path, "group,age\nr1,A,NA\nr2,B,3\nr3,B,4\n")
-    assert list(frame.columns) == ["", "group", "age"]
+    table = read(tmp_path, "group,age\nr1,A,NA\nr2,B,3\nr3,B,4\n")
+    assert table.names == ["", "group", "age"]
 
 
 def test_a_semicolon_inside_labels_is_no_delimiter(tmp_path):
-    frame = read(tmp_path, "protein,a\nP1;P2,1\nP3;P4,2\n")
-    assert frame["protein"].tolist() == ["P1;P2", "P3;P4"]
+    table = read(tmp_path, "protein,a\nP1;P2,1\nP3;P4,2\n")
+    assert table.labels(0).tolist() == ["P1;P2", "P3;P4"]
 
 
 def test_a_workbook_with_a_title_and_several_sheets(tmp_path):
-    table = pd.DataFrame([a + b for a, b in zip(LABELS, NUMBERS, strict=True)])
-    table.columns = ["id", "group", "a", "b"]
+    saved = pd.DataFrame([a + b for a, b in zip(LABELS, NUMBERS, strict=True)])
+    saved.columns = ["id", "group", "a", "b"]
     with pd.ExcelWriter(tmp_path / "book.xlsx") as book:
-        table.to_excel(book, sheet_name="data", index=False, startrow=2, startcol=1)
+        saved.to_excel(book, sheet_name="data", index=False, startrow=2, startcol=1)
         book.sheets["data"]["B1"] = "A title"
         pd.DataFrame({"n": [7.0, 8.0], "m": 1}).to_excel(book, sheet_name="other", index=False)
     with pytest.raises(InputError, match=r"sheets 'data', 'other'.*book\.xlsx#data"):
         read_table(tmp_path / "book.xlsx")
-    frame = read_table(tmp_path / "book.xlsx#data")
-    assert_is_clean(frame)
-    assert frame.index.tolist() == [4, 5, 6]
-    assert read_table(tmp_path / "book.xlsx#other")["n"].tolist() == ["7", "8"]
+    table = read_table(tmp_path / "book.xlsx#data")
+    assert_is_clean(table)
+    assert table.rows.tolist() == [4, 5, 6]
+    assert read_table(tmp_path / "book.xlsx#other").labels(0).tolist() == ["7", "8"]
 
 
 def test_parquet_keeps_long_ids_and_puts_the_index_first(tmp_path):
     ids = pd.array([1997283000004200110, None], "Int64")
     pd.DataFrame({"n": ids}, index=["a", "b"]).to_parquet(tmp_path / "t.parquet")
-    frame = read_table(tmp_path / "t.parquet")
-    assert list(frame.columns) == ["", "n"]
-    assert frame["n"].iloc[0] == 1997283000004200110
+    table = read_table(tmp_path / "t.parquet")
+    assert table.names == ["", "n"]
+    assert table.labels(1).iloc[0] == "1997283000004200110"
     pq.write_table(pa.table({"gene": [b"ACTB"] * 99}), tmp_path / "t.parquet")
-    assert set(read_table(tmp_path / "t.parquet")["gene"]) == {"ACTB"}
+    assert set(read_table(tmp_path / "t.parquet").labels(0)) == {"ACTB"}
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,7 @@ def test_parquet_keeps_long_ids_and_puts_the_index_first(tmp_path):
 )
 def test_a_fault_is_named(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
-        to_numbers(read(tmp_path, content).iloc[:, 1:])
+        read(tmp_path, content).without(0).to_numbers()
 
 
 def test_a_compressed_file_that_was_cut_short(tmp_path):
@@ -148,12 +153,25 @@ def test_a_compressed_file_that_was_cut_short(tmp_path):
 def test_lines_are_counted_across_blocks(tmp_path):
     rows = "".join(f"{'s' * 90},{number}\n \n" for number in range(60_000))
     with pytest.raises(InputError, match="line 120002, column 'a'"):
-        to_numbers(read(tmp_path, f"id,a\n{rows}x,oops\n")[["a"]])
+        read(tmp_path, f"id,a\n{rows}x,oops\n").without(0).to_numbers()
+
+
+@pytest.mark.parametrize("label", ["IL-1β", "TNF-\u03b1", "Å", "€"])
+def test_utf_8_is_not_taken_for_another_encoding(tmp_path, label):
+    assert read(tmp_path, f"id,{label}\ns1,0.5\ns2,1\n").names == ["id", label]
+
+
+def test_one_column_shows_what_the_marks_mean_in_the_others(tmp_path):
+    table = read(tmp_path, "a\tb\tc\n0,5\t1.200\t1,234\n2,25\t950\t7\n")
+    found = [table.select([at]).to_numbers()[0, 0] for at in range(3)]
+    assert found == table.to_text().iloc[0].astype(float).tolist() == [0.5, 1200, 1.234]
+    answers = read(tmp_path, "ticked\ta\tb\n1,2\t7.123\t8.456\n3\t6.789\t5.012\n")
+    assert answers.without(0).to_numbers()[0, 0] == 7.123
 
 
 def test_share_of_numbers(tmp_path):
-    frame = read(tmp_path, "id;a;b;c\nx;1,5;1;NA\ny;NA;low;\n")
-    np.testing.assert_array_equal(share_of_numbers(frame), [0, 1, 0.5, np.nan])
+    table = read(tmp_path, "id;a;b;c\nx;1,5;1;NA\ny;NA;low;\n")
+    np.testing.assert_array_equal(table.share_of_numbers(), [0, 1, 0.5, np.nan])
 
 
 label = st.text('abNA07.-é ,;"\t', min_size=1, max_size=6).map(str.strip).filter(bool)
@@ -171,6 +189,6 @@ def test_whatever_is_written_is_read_back(tmp_path_factory, rows, delimiter, lin
     writer = csv.writer(text, delimiter=delimiter, lineterminator=line_end)
     writer.writerow(["id", "a", "b"])
     writer.writerows([row[0], *(repr(v).replace(".", mark) for v in row[1:])] for row in rows)
-    frame = read(tmp_path_factory.mktemp("table"), text.getvalue().encode(encoding))
-    assert frame["id"].tolist() == [row[0] for row in rows]
-    np.testing.assert_array_equal(to_numbers(frame[["a", "b"]]), [row[1:] for row in rows])
+    table = read(tmp_path_factory.mktemp("table"), text.getvalue().encode(encoding))
+    assert table.labels(0).tolist() == [row[0] for row in rows]
+    np.testing.assert_array_equal(table.without(0).to_numbers(), [row[1:] for row in rows])

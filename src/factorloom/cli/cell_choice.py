@@ -9,7 +9,7 @@ import pandas as pd
 from factorloom.cli.common import split_names
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import find_columns
-from factorloom.io.tables.frames import open_table
+from factorloom.io.tables.files import open_table
 from factorloom.io.tables.labels import encode_labels
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}

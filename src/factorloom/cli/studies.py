@@ -1,5 +1,7 @@
 """`factorloom studies`: the options of fit, apply and validate."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +15,7 @@ from factorloom.cli.common import (
     Seed,
     command_group,
     count_or_auto,
+    flag,
     option,
     split_names,
 )
@@ -39,6 +42,26 @@ class Orientation(StrEnum):
     COLUMNS = "columns"
 
 
+@dataclass(frozen=True)
+class Checks:
+    """The cross-validation that was asked for, with columns named as the user typed them."""
+
+    priors: Sequence[str]
+    outcomes: Sequence[str]
+    time: str | None
+    event: str | None
+    folds: str
+    repeats: int
+
+    @property
+    def fold_column(self) -> str | None:
+        return None if self.folds.isdecimal() or self.folds == "study" else self.folds
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.outcomes, *filter(None, (self.time, self.event, self.fold_column))]
+
+
 Names = list[str] | None
 Tables = Annotated[
     list[Path],
@@ -55,9 +78,9 @@ Exclude = Annotated[Names, option("A,B|FIRST:LAST", "Columns that are not featur
 IdColumn = Annotated[str | None, option("COLUMN", "The column that names the rows.", "--id")]
 FeaturesIn = Annotated[Orientation, typer.Option(help="Where the features are.")]
 Layer = Annotated[str | None, option("NAME", "The AnnData layer to use instead of X.")]
-Log = Annotated[bool, typer.Option("--log", help="Take log(1 + x) of counts or concentrations.")]
+Log = Annotated[bool, flag("--log", "Take log(1 + x) of counts or concentrations.")]
 DropIncomplete = Annotated[
-    bool, typer.Option("--drop-incomplete", help="Drop samples that lack a study or a covariate.")
+    bool, flag("--drop-incomplete", "Drop samples that lack a study or a covariate.")
 ]
 Factors = Annotated[str, option("N", "The number of shared factors.", "--factors", "-k")]
 Specific = Annotated[str, option("N", "The number of each study's own factors.")]
@@ -121,12 +144,12 @@ def fit_or_validate(
         "layer": layer,
         "drop_incomplete": drop_incomplete,
     }
-    from factorloom.cli import study_runs
-
     checks = None
     if context.info_name == "validate" or outcome or time:
         priors = ["flat", "normal", "nonlocal"] if context.info_name == "validate" else []
-        checks = study_runs.Checks(priors, outcome or [], time, event, folds, repeats)
+        checks = Checks(priors, outcome or [], time, event, folds, repeats)
+    from factorloom.cli import study_runs
+
     study_runs.fit(tables, output, reading, settings, split_names(remove), checks, overwrite)
 
 

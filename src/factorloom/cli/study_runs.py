@@ -1,26 +1,16 @@
-"""What the `studies` commands do: read, fit or apply, and write the results."""
+"""What each `studies` command does around its work: check its folder, and read its tables."""
 
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from factorloom.cli.common import say
-from factorloom.io.results.output import results_folder, write_csv
-from factorloom.io.studies.columns import find_columns
-from factorloom.io.studies.reader import StudyData, read_studies
-from factorloom.progress import progress_bar
-from factorloom.report import study_words as words
-from factorloom.report.studies import write_new_samples_report, write_study_report
-from factorloom.studies.design import label_text, study_labels
-from factorloom.studies.estimator import FactorRegression
-from factorloom.studies.reading import read_for_model
-from factorloom.studies.validation import Validation, validate_studies
+from factorloom.cli.studies import Checks
+from factorloom.io.results.output import results_folder
+from factorloom.io.studies.files import ANNDATA_SUFFIXES
+from factorloom.io.studies.reader import read_studies
+from factorloom.threads import helper_threads
 
 APPLY_FILES = (
     "scores.csv", "specific_scores.csv", "log_likelihood.csv", "corrected.csv", "report.html",
@@ -32,83 +22,25 @@ FIT_FILES = (
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Checks:
-    """The cross-validation that was asked for, with columns named as the user typed them."""
-
-    priors: Sequence[str]
-    outcomes: Sequence[str] = ()
-    time: str | None = None
-    event: str | None = None
-    folds: str = "5"
-    repeats: int = 2
-
-    @property
-    def fold_column(self) -> str | None:
-        return None if self.folds.isdecimal() or self.folds == "study" else self.folds
-
-    @property
-    def columns(self) -> list[str]:
-        return [*self.outcomes, *filter(None, (self.time, self.event, self.fold_column))]
-
-
 def fit(
     tables: Sequence[Path],
     output: Path,
     reading: dict[str, Any],
     settings: dict[str, Any],
-    remove: Sequence[str] = (),
-    checks: Checks | None = None,
-    overwrite: bool = False,
+    remove: Sequence[str],
+    checks: Checks | None,
+    overwrite: bool,
 ) -> None:
-    inputs = [*tables, reading.get("samples")]
+    inputs = [*tables, reading["samples"]]
     with results_folder(output, FIT_FILES, overwrite=overwrite, inputs=inputs) as folder:
-        data = read_studies(tables, outcomes=checks.columns if checks else (), **reading)
-        if reading.get("log"):
-            data.notes.append(
-                "Values were replaced by log(1 + x), and all results are on that scale."
-            )
-        _say_what_was_read(data)
-        covariates = [] if data.covariates is None else list(data.covariates)
-        remove = find_columns(remove, covariates, "--remove, among the covariates")
-        model, validation = FactorRegression(**settings), None
-        with _collecting(data.warnings):
-            if checks is None:
-                with progress_bar("Fitting"):
-                    model.fit(data.X, study=data.study, covariates=data.covariates)
-            else:
-                validation = _validate(model, data, checks)
-                model = validation.model
-        by_column = data.study is not None and data.study is not data.source
-        model.metadata_ = {
-            "study_column": data.study.name if data.study is not None and by_column else None,
-            "log": reading.get("log", False),
-            "layer": reading.get("layer"),
-            "remove": remove,
-        }
-        model.save(folder / "model.h5")
-        results = _model_tables(model) | _sample_tables(model, data, remove)
-        _write(results | (_validation_tables(validation) if validation else {}), folder)
-        write_study_report(
-            model,
-            folder / "report.html",
-            data.X,
-            study=data.study,
-            corrected=results["corrected.csv"],
-            validation=validation,
-            notes=data.notes,
-            warnings=data.warnings,
-            files=results,
-        )
-    say(*(note for note in model.notes_ if note not in data.warnings))
-    if validation is not None:
-        say(
-            *validation.notes,
-            "",
-            validation.priors.round(2).reset_index().to_string(index=False),
-            "",
-        )
-    say(*words.findings(model, validation), f"Open {output / 'report.html'}")
+        # The model and the plots are imported meanwhile, unless reading has imports of its own.
+        imports = any(table.suffix.lower() in ANNDATA_SUFFIXES for table in tables)
+        with helper_threads(1 if imports else None, 1) as pool:
+            results = pool.submit(import_module, "factorloom.cli.study_results")
+            data = read_studies(tables, outcomes=checks.columns if checks else (), **reading)
+            work = results.result()
+        work.fit(data, reading, settings, remove, checks, folder)
+    say(f"Open {output / 'report.html'}")
 
 
 def apply(
@@ -121,137 +53,7 @@ def apply(
 ) -> None:
     inputs = [saved, *tables, reading["samples"]]
     with results_folder(output, APPLY_FILES, overwrite=overwrite, inputs=inputs) as folder:
-        model = FactorRegression.load(saved)
-        if all(table.suffix.lower() in (".h5ad", ".zarr") for table in tables):
-            reading["layer"] = reading["layer"] or model.metadata_.get("layer")
-        data = read_for_model(model, tables, **reading)
-        remove = remove or model.metadata_.get("remove", ())
-        remove = find_columns(remove, list(model.design_.levels), "--remove, among the covariates")
-        results = _sample_tables(model, data, remove)
-        likelihoods = results["log_likelihood.csv"]
-        data.warnings += _misfit(model, data.X, likelihoods)
-        first = _say_what_was_read(data)
-        _write(results, folder)
-        shown = data.X, results["corrected.csv"], results["scores.csv"], likelihoods
-        write_new_samples_report(
-            folder / "report.html", *shown, [first, *data.notes], data.warnings
-        )
+        from factorloom.cli import study_results
+
+        study_results.apply(saved, tables, reading, remove, folder)
     say(f"Open {output / 'report.html'}")
-
-
-def _say_what_was_read(data: StudyData) -> str:
-    first = words.what_was_read(data.X, 1 if data.study is None else data.study.nunique())
-    say(first, *data.notes)
-    say(*(f"Warning: {warning}" for warning in data.warnings), error=True)
-    return first
-
-
-@contextmanager
-def _collecting(messages: list[str]) -> Iterator[None]:
-    """Show each warning once, however many fits repeat it, and keep it for the report."""
-
-    def show(message: object, *_: object, **__: object) -> None:
-        if str(message) not in messages:
-            messages.append(str(message))
-            say(f"Warning: {message}", error=True)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("always", UserWarning)
-        warnings.showwarning = show
-        yield
-
-
-def _validate(model: FactorRegression, data: StudyData, checks: Checks) -> Validation:
-    table = pd.DataFrame(index=data.X.index) if data.outcomes is None else data.outcomes
-
-    def column(name: str | None) -> pd.Series | None:
-        return None if name is None else table[find_columns(name, list(table), "the outcome")[0]]
-
-    folds = int(checks.folds) if checks.folds.isdecimal() else checks.folds
-    return validate_studies(
-        data.X,
-        study=data.study,
-        covariates=data.covariates,
-        outcome=table[find_columns(checks.outcomes, list(table), "--outcome")],
-        time=column(checks.time),
-        event=column(checks.event),
-        model=model,
-        priors=checks.priors,
-        folds=column(checks.fold_column) if checks.fold_column else folds,
-        repeats=checks.repeats,
-        random_state=model.random_state,
-    )
-
-
-def _misfit(model: FactorRegression, X: pd.DataFrame, likelihoods: pd.DataFrame) -> list[str]:
-    """Notice samples of a known study that are nowhere near it, as with the wrong units."""
-    known = likelihoods["study"].map(label_text).isin([label_text(s) for s in model.studies_])
-    usual = model.log_likelihood_ / model.study_sizes_.sum() / len(model.loadings_)
-    each = likelihoods["log_likelihood"] / X.notna().sum(axis=1)
-    if not known.any() or each[known].median() > usual - 5:
-        return []
-    return [
-        "These samples are far from those that the model was fitted to. Check their units, their "
-        "study, and whether they need --log or --no-log."
-    ]
-
-
-def _model_tables(model: FactorRegression) -> dict[str, pd.DataFrame]:
-    groups = [(None, model.loadings_, model.loadings_sd_, model.inclusion_)] + [
-        (study, own, model.specific_loadings_sd_[study], model.specific_inclusion_[study])
-        for study, own in model.specific_loadings_.items()
-    ]
-    detail = [
-        pd.DataFrame(
-            {
-                "kind": "shared" if study is None else "specific",
-                "study": "" if study is None else study,
-                "factor": loadings.columns.repeat(len(loadings)),
-                "loading": loadings.to_numpy().ravel("F"),
-                "sd": deviations.to_numpy().ravel("F"),
-                "inclusion": inclusion.to_numpy().ravel("F"),
-            },
-            pd.Index(np.tile(loadings.index, loadings.shape[1]), name="feature"),
-        )
-        for study, loadings, deviations, inclusion in groups
-    ]
-    tables = {
-        "loadings.csv": model.loadings_.rename_axis("feature"),
-        "loadings_detail.csv": pd.concat([t for t in detail if len(t)] or detail[:1]),
-        "variance_explained.csv": model.variance_explained_,
-        "noise_variance.csv": model.noise_variance_.rename_axis("feature"),
-    }
-    if not model.coef_.empty:
-        tables["covariate_effects.csv"] = model.covariate_effects_.set_index("feature")
-    return tables
-
-
-def _sample_tables(
-    model: FactorRegression, data: StudyData, remove: Sequence[str]
-) -> dict[str, pd.DataFrame]:
-    given: dict[str, Any] = {"X": data.X, "study": data.study, "covariates": data.covariates}
-    study = study_labels(data.study, data.X.index).rename("study")
-    tables = {
-        "scores.csv": model.transform(**given),
-        "log_likelihood.csv": pd.concat([study, model.score_samples(**given)], axis=1),
-        "corrected.csv": model.correct(**given, remove=remove),
-    }
-    if any(model.n_specific_.values()):
-        own = pd.concat(model.specific_scores(**given).values())
-        tables["specific_scores.csv"] = study.to_frame().join(own)
-    return tables
-
-
-def _validation_tables(validation: Validation) -> dict[str, pd.DataFrame]:
-    tables = {"validation.csv": validation.priors}
-    if len(validation.prediction):
-        tables["prediction.csv"] = validation.prediction.set_index("outcome")
-        tables["held_out_predictions.csv"] = validation.held_out
-    if len(validation.associations):
-        tables["associations.csv"] = validation.associations.set_index("outcome")
-    return tables
-
-
-def _write(tables: dict[str, pd.DataFrame], folder: Path) -> None:
-    for name, table in tables.items():
-        write_csv(table, folder / name)

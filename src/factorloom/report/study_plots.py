@@ -14,6 +14,7 @@ from factorloom.report.style import (
     DIVERGING,
     GREY,
     INK,
+    QUIET,
     axes_or_new,
     colour,
     label,
@@ -78,8 +79,17 @@ def _heat_map(loadings: pd.DataFrame, ax: Axes) -> Axes:
     chosen = chosen[np.lexsort((-size[chosen].max(axis=1), size[chosen].argmax(axis=1)))]
     shown = loadings.iloc[chosen].T
     image = ax.imshow(shown, DIVERGING, vmin=-1, vmax=1, aspect="auto", interpolation="nearest")
-    names = [label(name, 20) for name in shown.columns]
-    ax.set_xticks(range(len(names)), names, rotation=90, fontsize=7.5)
+    # As ticks, so many names would double the time that the figure takes.
+    ax.set_xticks([])
+    below: dict[str, Any] = {
+        "rotation": 90,
+        "fontsize": 7.5,
+        "ha": "center",
+        "va": "top",
+        "color": QUIET,
+    }
+    for at, name in enumerate(shown.columns):
+        ax.text(at, len(shown) - 0.3, label(name, 20), **below)
     ax.set_yticks(range(len(shown)), [label(name, 36) for name in shown.index])
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import name_some
+from factorloom.io.studies.screening import MOST_LISTED
 from factorloom.report.study_plots import FDR
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.validation import BASELINE, Validation
@@ -15,8 +16,8 @@ def count(number: int, one: str, several: str | None = None) -> str:
 
 def what_was_read(X: pd.DataFrame, n_studies: int) -> str:
     names = list(X.columns)
-    listed = name_some(names, 60)
-    if len(names) > 60:
+    listed = name_some(names[:MOST_LISTED], MOST_LISTED)
+    if len(names) > MOST_LISTED:
         listed = f"{name_some(names[:6], 6)}, ..., {name_some(names[-3:])}"
     missing = np.isnan(X.to_numpy(float)).mean()
     return (

@@ -10,6 +10,7 @@ COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#0
 MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 GREY = "#C8CCD2"
 INK = "#22272E"
+QUIET = "#57606A"
 SEQUENTIAL = "viridis"
 DIVERGING = "RdBu_r"
 
@@ -25,8 +26,8 @@ SETTINGS: dict[Any, Any] = {
     "image.cmap": SEQUENTIAL,
     "legend.frameon": False,
     "text.color": INK,
-    "xtick.color": "#57606A",
-    "ytick.color": "#57606A",
+    "xtick.color": QUIET,
+    "ytick.color": QUIET,
 }
 
 

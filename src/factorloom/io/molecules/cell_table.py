@@ -11,7 +11,8 @@ import pyarrow as pa
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import vendors
 from factorloom.io.molecules.columns import CellIds, as_table, read_batches
-from factorloom.io.tables.labels import Vocabulary, as_index, join_text, normalise_labels
+from factorloom.io.tables.labels import TEXT, Vocabulary, as_index, join_text, normalise_labels
+from factorloom.io.tables.numbers import without_thousands_marks
 
 _UNSEEN, _VARIES = -2, -3
 # Where most cells span several values of such a column, the ids start again in each.
@@ -106,6 +107,13 @@ def match_cells(cells: pd.DataFrame, labels: pd.Index) -> np.ndarray:
         bare = np.where(cells["id"].duplicated(keep=False), -1, labels.get_indexer(cells["id"]))
         for other in (labels.get_indexer(qualified), bare):
             positions = np.where(positions < 0, other, positions)
+    if (positions < 0).any() and any("," in "".join(ids) for ids in (labels, cells["id"])):
+        ids, plain = (
+            as_index(without_thousands_marks(pa.array(each, TEXT)))
+            for each in (cells["id"], labels)
+        )
+        if ids.is_unique and plain.is_unique:
+            positions = np.where(positions < 0, plain.get_indexer(ids), positions)
     return positions
 
 

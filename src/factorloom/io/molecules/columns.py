@@ -88,7 +88,7 @@ class Batch:
         if not isinstance(column, pa.Array):
             column = pa.array(pd.array(np.asarray(column, dtype=object), dtype="string"))
         return parse_numbers(
-            column, lambda row: self.place(role, row), semicolons=self.table.semicolons
+            column, lambda row: self.place(role, row), decimal_commas=self.table.decimal_commas
         )
 
     def flags(self, role: str) -> np.ndarray:

@@ -98,6 +98,8 @@ def _from_geojson(content: Any, source: str) -> pd.DataFrame:
     if isinstance(content, Mapping):
         content = content.get("features", content.get("geometries", [content]))
     features = [feature | (feature.get("properties") or {}) for feature in content]
+    # QuPath exports the regions that were drawn to find cells in, with those cells.
+    features = [each for each in features if each.get("objectType") != "annotation"] or features
     keys = list(dict.fromkeys(key for feature in features for key in feature))
     roles = vendors.OUTLINE_ROLES | {"cell": f"{vendors.CELL_ROLES['cell']} {vendors.OTHER_IDS}"}
     key = {role: keys[at] for role, at in vendors.find_columns(keys, roles, source).items()}

@@ -1,4 +1,4 @@
-"""What the columns of a study's table are: features, labels, or facts about the samples."""
+"""The columns of a study's table: what they are called, and whether they hold labels."""
 
 import difflib
 import re
@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.tables.frames import share_of_numbers, to_numbers
+from factorloom.io.tables.loaded import LoadedTable
 from factorloom.io.tables.numbers import MISSING_WORDS
 
 # Patterns are matched against `plain_name`s.
@@ -29,14 +29,13 @@ SAMPLE_FACT = re.compile(
     r"|response|label|class|group|condition|treatment|diagnosis|disease|plate|year|visit|index|row"
     r"|total|sum|mean|average|replicate|(survey|sample|sampling)_weight|" + "|".join(STUDY_NAMES)
 )
-_DOUBTFUL = re.compile(r"bmi|weight|height|y|\w*(time|score|risk|outcome|response|date)\w*")
-_SYMBOL = re.compile(r"[A-Z]|Os")  # yttrium and osmium, not an outcome and overall survival
+_BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z]{2})(?=[A-Z])")
 _MOST_CODES = 10
 
 
 def plain_name(name: str) -> str:
     """A name as it is compared: `Sample ID`, `sampleID` and `sample.id` are all `sample_id`."""
-    return re.sub(r"[\W_]+", "_", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", name)).strip("_").lower()
+    return _BETWEEN_WORDS.sub("_", name).strip("_").lower()
 
 
 def find_columns(wanted: str | Iterable[str], columns: Sequence[str], role: str) -> list[str]:
@@ -68,64 +67,15 @@ def find_columns(wanted: str | Iterable[str], columns: Sequence[str], role: str)
     return list(dict.fromkeys(name for text in texts for name in meant(str(text))))
 
 
-def screen(numbers: pd.DataFrame, order: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Numeric columns that are plainly no features, and those that may not be.
-
-    `order` is all the table's columns. Facts about samples mostly stand at either end of it.
-    """
-    plain = {name: plain_name(name) for name in numbers.columns}
-    facts = {
-        name
-        for name, key in plain.items()
-        if name.startswith("__")  # the totals under an HTSeq count table
-        or SAMPLE_ID.fullmatch(key)
-        or (SAMPLE_FACT.fullmatch(key) and not _SYMBOL.fullmatch(name))
-    }
-    doubtful = {name for name, key in plain.items() if _DOUBTFUL.fullmatch(key)}
-    # Where most columns are named so, that is how this table names its features.
-    facts, doubtful = (names if _few(names, plain, 0.8) else set() for names in (facts, doubtful))
-    head = numbers.iloc[:: max(1, len(numbers) // 200)].to_numpy()
-    whole = set(numbers.columns[~(head > np.floor(head)).any(axis=0)]) - facts
-    if not _few(whole, plain.keys() - facts, 0.5):
-        whole = set()
-    for end in (order, order[::-1]):
-        for name in end:
-            if name not in plain or name in facts:
-                continue
-            values = numbers[name].dropna()
-            if len(values) >= 10 and values.is_unique and (values.diff()[1:] == 1).all():
-                facts.add(name)  # it numbers the rows
-            elif name in whole and values.nunique() == 2:
-                facts.add(name)
-            elif name in whole and values.nunique() > 2:
-                doubtful.add(name)
-            elif name not in doubtful:
-                break
-    if len(whole) <= 5:
-        doubtful |= {name for name in whole if numbers[name].nunique() > 1}
-    # Among x1, x2, x3 and so on, a few other names stand out.
-    stems = pd.Series({name: re.sub(r"\d+", "0", key) for name, key in plain.items()}, dtype=object)
-    if len(odd := stems.index[~stems.duplicated(keep=False)]) <= min(5, len(stems) / 5):
-        doubtful |= set(odd) if stems.nunique() <= len(odd) + 2 else set()
-    leading = order[: min(len(order) // 3, 30)]
-    others = [at for at, name in enumerate(leading) if name not in plain or name in facts]
-    doubtful |= plain.keys() & leading[: max(others, default=0)]
-    return [n for n in plain if n in facts], [n for n in plain if n in doubtful - facts]
-
-
-def _few(some: set[str], every: Iterable[str], share: float) -> bool:
-    return len(some) < share * len(list(every))
-
-
-def hold_labels(table: pd.DataFrame) -> np.ndarray:
+def hold_labels(table: LoadedTable) -> np.ndarray:
     """Which columns are mostly text, or a few repeated codes such as 1, 2 and 3a.
 
     Any other column is meant as numbers, and text in it is a mistake to report.
     """
-    shares = share_of_numbers(table)
+    shares = table.share_of_numbers()
     found = shares <= 0.5
-    for at in np.flatnonzero((shares > 0.5) & (shares < 1)):
-        found[at] = table.iloc[:, at].nunique() <= min(_MOST_CODES, len(table) / 3)
+    for at in np.flatnonzero((shares > 0.5) & (shares < 1)).tolist():
+        found[at] = table.labels(at).nunique() <= min(_MOST_CODES, len(table) / 3)
     return found
 
 
@@ -137,8 +87,9 @@ def typed(text: pd.DataFrame, *, outcome: bool = False) -> pd.Series:
     if words[~absent].isin(["true", "false"]).all():
         return words.map({"true": 1.0, "false": 0.0}).astype(float)
     codes = column.str.fullmatch(r"0\d+").any() and column.nunique() <= _MOST_CODES
-    if not codes and not hold_labels(text)[0]:
-        return to_numbers(text).iloc[:, 0]
+    table = LoadedTable.from_frame(text, "The input")
+    if not codes and not hold_labels(table)[0]:
+        return pd.Series(table.to_numbers()[:, 0], column.index, name=column.name)
     return labels(column.mask(absent) if outcome else column)
 
 

@@ -1,18 +1,20 @@
 """Joining study files to each other, and to their sample sheet."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.studies import files
 from factorloom.io.studies.columns import hold_labels
-from factorloom.io.studies.files import StudyFile
-from factorloom.io.tables.frames import to_numbers
+from factorloom.io.studies.files import StudyFile, check_size
+from factorloom.io.studies.ids import id_keys
+from factorloom.io.tables.loaded import LoadedTable
 
 _SUMMARY_ROWS = ("total", "sum", "mean", "average", "median", "sd")
+_ROWS_JUDGED_FIRST = 10
 
 
 def respell(parts: list[StudyFile], expected: Iterable[str]) -> None:
@@ -28,9 +30,9 @@ def respell(parts: list[StudyFile], expected: Iterable[str]) -> None:
         )
         spelling = dict(zip(folded, renamed, strict=True)) | spelling
         exact.update(renamed)
-        part.table.columns = pd.Index(renamed[: part.table.shape[1]], dtype=str)
+        part.table = replace(part.table, names=renamed[: part.table.width].tolist())
         if part.matrix is not None:
-            part.matrix.columns = pd.Index(renamed[part.table.shape[1] :], dtype=str)
+            part.matrix.columns = pd.Index(renamed[part.table.width :], dtype=str)
 
 
 def stack(
@@ -45,37 +47,15 @@ def stack(
     source = np.repeat(np.array(names, object), [len(table) for table in numbers])
     own = [range(1, len(p.table) + 1) if p.samples is None else p.samples for p in parts]
     ids = pd.Index([str(sample) for samples in own for sample in samples], name="sample")
-    X = numbers[0]
-    if len(parts) > 1:
-        counts = pd.Index(np.concatenate([table.columns for table in numbers])).value_counts()
-        files.check_size(len(ids), len(counts), "The joined table")
-        for part, table in zip(parts, numbers, strict=True):
-            if not (counts[table.columns] > 1).any():
-                raise InputError(
-                    f"{part.name} has no feature in common with the other tables: it has "
-                    f"{name_some(table.columns, 3) or 'none'}. Name the features alike in every "
-                    "table; if they are in rows, add --features-in rows."
-                )
-        if len(partial := counts.index[counts < len(parts)]):
-            notes.append(
-                f"Features that only some tables have count as missing in the others: "
-                f"{name_some(partial)}."
-            )
-        X = pd.concat(numbers, ignore_index=True)
+    X = numbers[0] if len(parts) == 1 else _match_features(parts, numbers, notes)
     if not ids.is_unique:
-        again = ids.duplicated(keep=False)
-        if (copies := X[again].set_index(ids[again]).reset_index().duplicated().to_numpy()).any():
-            raise InputError(
-                f"The samples {name_some(ids[again][copies].unique())} are in two tables, with the "
-                "same values. Give each sample once."
-            )
+        _refuse_copies(X, ids)
         ids = pd.Index(source + ":" + ids.to_numpy(object), name="sample")
         if any(part.samples is not None for part in parts):
             notes.append(
                 "The tables share sample ids, so each id now starts with its table's name."
             )
-    facts = files.as_text(pd.concat(texts, ignore_index=True))
-    facts.attrs = parts[0].table.attrs
+    facts = pd.concat(texts, ignore_index=True)
     X.index = facts.index = ids
     summary = ids.str.lower().isin(_SUMMARY_ROWS) & (np.arange(len(ids)) >= len(ids) - 4)
     empty = np.isnan(X.to_numpy()).all(axis=1) & (X.shape[1] > 0)
@@ -87,32 +67,72 @@ def stack(
     return (X, facts, origin) if keep.all() else (X[keep], facts[keep], origin[keep])
 
 
+def _match_features(
+    parts: list[StudyFile], numbers: Sequence[pd.DataFrame], notes: list[str]
+) -> pd.DataFrame:
+    counts = pd.Index(np.concatenate([table.columns for table in numbers])).value_counts()
+    check_size(sum(map(len, numbers)), len(counts), "The joined table")
+    for part, table in zip(parts, numbers, strict=True):
+        if not (counts[table.columns] > 1).any():
+            raise InputError(
+                f"{part.name} has no feature in common with the other tables: it has "
+                f"{name_some(table.columns, 3) or 'none'}. Name the features alike in every "
+                "table; if they are in rows, add --features-in rows."
+            )
+    if len(partial := counts.index[counts < len(parts)]):
+        notes.append(
+            f"Features that only some tables have count as missing in the others: "
+            f"{name_some(partial)}."
+        )
+    return pd.concat(numbers, ignore_index=True)
+
+
+def _refuse_copies(X: pd.DataFrame, ids: pd.Index) -> None:
+    again = ids.duplicated(keep=False)
+    rows = [row.tobytes() for row in X.to_numpy()[again]]
+    if (copies := pd.MultiIndex.from_arrays([ids[again], rows]).duplicated()).any():
+        raise InputError(
+            f"The samples {name_some(ids[again][copies].unique())} are in two tables, with the "
+            "same values. Give each sample once."
+        )
+
+
 def _split(
     part: StudyFile, kept_out: set[str], chosen: set[str] | None
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     """A file's possible features as numbers, and its other columns as text."""
-    table = part.table if part.matrix is None else part.matrix
-    wanted = ~table.columns.isin(kept_out)
-    if chosen is not None:
-        wanted &= table.columns.isin(chosen)
-    if part.matrix is not None:
-        used = table.loc[:, table.columns.isin(kept_out)].set_axis(part.table.index)
-        numbers = table if wanted.all() else table.loc[:, wanted]
-        return numbers, files.as_text(pd.concat([part.table, used], axis=1))
-    if chosen is None:
-        # Text mostly stands at the ends, and judging every column takes as long as parsing it.
-        ends = np.unique(np.r_[: min(len(wanted), 40), max(len(wanted) - 10, 0) : len(wanted)])
-        wanted[ends] &= ~hold_labels(table.iloc[:, ends])
-        with suppress(InputError):
-            return to_numbers(table.loc[:, wanted]), files.as_text(table.loc[:, ~wanted])
-        wanted &= ~hold_labels(table)
+    table, matrix = part.table, part.matrix
+    names = pd.Index(table.names, dtype=str) if matrix is None else matrix.columns
+    wanted = ~names.isin(kept_out) & (True if chosen is None else names.isin(chosen))
+    if matrix is not None:
+        named = as_text(matrix.loc[:, names.isin(kept_out)]).set_axis(table.rows)
+        facts = pd.concat([table.to_text(), named], axis=1)
+        return matrix if wanted.all() else matrix.loc[:, wanted], facts
     try:
-        numbers = to_numbers(table.loc[:, wanted])
+        wanted, values = _parse(table, wanted, may_hold_labels=chosen is None)
     except InputError as error:
-        raise InputError(
-            f"{error} Mend the value, or leave the column out with --exclude."
-        ) from None
-    return numbers, files.as_text(table.loc[:, ~wanted])
+        remedy = "Mend the value, or leave the column out with --exclude."
+        raise InputError(f"{error} {remedy}") from None
+    return pd.DataFrame(values, columns=names[wanted], copy=False), table.select(~wanted).to_text()
+
+
+def _parse(
+    table: LoadedTable, wanted: np.ndarray, may_hold_labels: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the wanted columns hold numbers, and those."""
+    if may_hold_labels:
+        # Text mostly shows in the first rows, and judging all takes as long as parsing them.
+        suspects = wanted & (table.head(_ROWS_JUDGED_FIRST).share_of_numbers() < 1)
+        wanted[suspects] = ~hold_labels(table.select(suspects))
+        with suppress(InputError):
+            return wanted, table.select(wanted).to_numbers()
+        wanted &= ~hold_labels(table)
+    return wanted, table.select(wanted).to_numbers()
+
+
+def as_text(numbers: pd.DataFrame) -> pd.DataFrame:
+    """Columns of numbers as the facts that a text file would give."""
+    return LoadedTable.from_frame(numbers, "The table").to_text()
 
 
 def join_sheet(
@@ -126,7 +146,7 @@ def join_sheet(
     assert sheet.samples is not None
     rows = sheet.samples.get_indexer(facts.index)
     if (rows < 0).any():
-        listed, present = (pd.Index(files.id_keys(ids)) for ids in (sheet.samples, facts.index))
+        listed, present = (pd.Index(id_keys(ids)) for ids in (sheet.samples, facts.index))
         if listed.is_unique and present.is_unique:
             rows = listed.get_indexer(present)
     if len(unlisted := facts.index[rows < 0]):
@@ -141,13 +161,11 @@ def join_sheet(
     facts, rows = facts[rows >= 0], rows[rows >= 0]
     if len(unused := sheet.samples.delete(rows)):
         notes.append(f"Samples in {sheet.name} that have no data: {name_some(unused)}.")
-    joined = files.as_text(sheet.table.iloc[rows]).set_axis(facts.index)
+    joined = sheet.table.take(rows).to_text().set_axis(facts.index)
     for name in facts.columns.intersection(joined.columns).intersection(claimed):
         if (differs := (facts[name] != joined[name]).fillna(False).to_numpy(bool)).any():
             raise InputError(
                 f"{sheet.name} and the table both have a column {name!r}, and they differ for "
                 f"{name_some(facts.index[differs])}. Remove one of the two."
             )
-    joined = pd.concat([joined, facts.drop(columns=joined.columns, errors="ignore")], axis=1)
-    joined.attrs = sheet.table.attrs
-    return joined
+    return pd.concat([joined, facts.drop(columns=joined.columns, errors="ignore")], axis=1)

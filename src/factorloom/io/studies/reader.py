@@ -1,22 +1,22 @@
 """`read_studies`: tables from one or more studies, to what `FactorRegression` takes."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from os import PathLike
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.studies import columns, files
-from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
-from factorloom.io.studies.files import Orientation, StudyFile
-from factorloom.io.studies.joining import join_sheet, respell, stack
+from factorloom.io.studies import columns
+from factorloom.io.studies.columns import find_columns, plain_name
+from factorloom.io.studies.files import load_sheet, load_studies
+from factorloom.io.studies.joining import as_text, join_sheet, respell, stack
+from factorloom.io.studies.orientation import Orientation, find_samples
+from factorloom.io.studies.screening import screen
 
 Names = str | Iterable[str]
-_SUFFIXES = r"(\.(csv|tsv|txt|tab|parquet|xls\w?|ods|h5ad|zarr|gz|bz2|xz|zst|zip))+$"
 
 
 @dataclass
@@ -97,9 +97,11 @@ def read_studies(
     covariates, outcomes, exclude = (_listed(names) for names in (covariates, outcomes, exclude))
     studies = [study] if isinstance(study, str) else []
     named = [*studies, *covariates, *outcomes]
-    sources = _name_sources(tables)
-    loaded = [files.load(source, layer) for source in sources.values()]
-    parts, sheet = _find_samples(loaded, samples, id_column, features_in, named, _listed(features))
+    loaded = load_studies(tables, layer)
+    listing = None if samples is None else load_sheet(samples)
+    parts, sheet = find_samples(
+        list(loaded.values()), listing, id_column, features_in, named, _listed(features)
+    )
     respell(parts, features.map(str) if isinstance(features, pd.Index) else ())
     order = list(dict.fromkeys(name for part in parts for name in part.columns))
     known = list(dict.fromkeys([*(sheet.columns if sheet else ()), *order]))
@@ -125,7 +127,7 @@ def read_studies(
     elif features is not None:
         chosen = set(find_columns(features, order, "--features"))
 
-    X, facts, source = stack(parts, list(sources), {*claimed, *exclude}, chosen, notes)
+    X, facts, source = stack(parts, list(loaded), {*claimed, *exclude}, chosen, notes)
     if sheet is not None:
         facts = join_sheet(facts, sheet, claimed, drop_incomplete, notes)
     coded = find_columns(categorical, covariates, "--categorical, among the covariates")
@@ -158,70 +160,9 @@ def read_studies(
 
 
 def _listed(names: Names | None) -> list[str]:
-    return (
-        [names]
-        if isinstance(names, str)
-        else [str(name) for name in (() if names is None else names)]
-    )
-
-
-def _name_sources(tables: Any) -> dict[str, Any]:
-    """Each table under its study's name: the shortest part of its path that tells them apart."""
-    if isinstance(tables, Mapping):
-        named = {str(name): table for name, table in tables.items()}
-    else:
-        tables = (
-            tables if isinstance(tables, Sequence) and not isinstance(tables, str) else [tables]
-        )
-        paths = [
-            Path(table if isinstance(table, str | PathLike) else f"study_{number}").resolve()
-            for number, table in enumerate(tables, 1)
-        ]
-        refuse_repeats(pd.Index(paths), "file", "The list of tables")
-        stems = pd.Index([path.name for path in paths], dtype=object)
-        stems = stems.str.replace(r"(?i)^.*\.(xls\w?|ods)#|" + _SUFFIXES, "", regex=True)
-        options = [stems, [p.parent.name for p in paths], [p.name for p in paths], paths]
-        names = next(names for names in options if len(set(names)) == len(paths))
-        named = dict(zip(map(str, names), tables, strict=True))
-    if not named:
-        raise InputError("No table was given.")
-    return named
-
-
-def _find_samples(
-    loaded: list[pd.DataFrame | StudyFile],
-    samples: Any,
-    id_column: str | None,
-    features_in: Orientation,
-    named: list[str],
-    features: list[str],
-) -> tuple[list[StudyFile], StudyFile | None]:
-    if features_in not in ("auto", "rows", "columns"):
-        raise InputError(f"features_in is 'auto', 'rows' or 'columns', not {features_in!r}.")
-    listing = None if samples is None else files.load(samples)
-    if isinstance(listing, StudyFile):
-        raise InputError("The sample sheet must be a table, not an AnnData.")
-    plain = [table for table in loaded if isinstance(table, pd.DataFrame)]
-    if listing is None and features_in == "auto" and plain:
-        features_in = "columns" if id_column else files.guess_orientation(plain)
-    parts, sheet = [], None
-    for table in loaded:
-        way, position = features_in, None
-        if id_column is not None and isinstance(table, pd.DataFrame):
-            names = list(table.columns)
-            position = names.index(find_columns(id_column, names, "--id")[0])
-        if listing is not None:
-            sheet, way, position = files.match_sheet(listing, table, features_in, position)
-        if isinstance(table, pd.DataFrame) and way == "rows":
-            table = files.samples_in_columns(table, position, named)
-        elif isinstance(table, pd.DataFrame):
-            table = files.samples_in_rows(table, position, [*named, *features])
-        parts.append(table)
-    for part in [*parts, *([sheet] if sheet else [])]:
-        refuse_repeats(pd.Index(part.columns), "column", part.name)
-        if part.samples is not None:
-            refuse_repeats(part.samples, "sample", part.name)
-    return parts, sheet
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
 def _usual_study_column(known: list[str], taken: list[str], n_tables: int) -> list[str]:
@@ -240,7 +181,7 @@ def _set_aside(
 ) -> tuple[pd.DataFrame, pd.DataFrame]:
     if text := [name for name in facts.columns.intersection(order) if name and name not in named]:
         notes.append(f"Columns that were not used as features: {name_some(text, 20)}.")
-    aside, doubtful = columns.screen(X, order)
+    aside, doubtful = screen(X, order)
     # What the sheet lists about the samples is no feature, even if the table repeats it.
     aside += [name for name in X.columns.intersection(facts.columns) if name not in aside]
     if shown := [name for name in aside if name]:
@@ -255,9 +196,8 @@ def _set_aside(
         )
     if not aside:
         return X, facts
-    joined = pd.concat([facts, files.as_text(X[[n for n in shown if n not in facts]])], axis=1)
-    joined.attrs = facts.attrs
-    return X.drop(columns=aside), joined
+    moved = as_text(X[[name for name in shown if name not in facts]])
+    return X.drop(columns=aside), pd.concat([facts, moved], axis=1)
 
 
 def _complete_rows(needed: pd.DataFrame, drop_incomplete: bool, notes: list[str]) -> pd.DataFrame:

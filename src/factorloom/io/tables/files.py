@@ -22,12 +22,12 @@ import python_calamine
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.tables import layout
-from factorloom.io.tables.numbers import tidy_text
+from factorloom.io.tables.numbers import tidy_text, writes_decimal_commas
 
 BATCH_ROWS = 1 << 20
 MOST_COLUMNS = 2_000_000
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # the first that can decode a file is taken
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PLAIN_SUFFIXES = (".csv", ".tsv", ".txt")
 _UNREADABLE = (
     OSError,
@@ -54,7 +54,7 @@ class Table(ABC):
     name: str
     names: list[str]
     row_word = "row"
-    semicolons = False
+    decimal_commas = False
     expected_rows: int | None = None  # for a progress bar: exact, or judged from the size
     n_index = 0  # how many leading columns are a DataFrame's index
 
@@ -74,17 +74,20 @@ class TextTable(Table):
     def __init__(self, path: Path) -> None:
         self.path, self.name = path, path.name
         head = self._head()
-        fitting = charset_normalizer.from_bytes(head, cp_isolation=ENCODINGS, threshold=np.inf)
-        guess = min(fitting, key=lambda match: ENCODINGS.index(match.encoding), default=None)
+        # With so short a sample only valid bytes count. Judged as prose, IL-1β looks like cp1252.
+        guess = charset_normalizer.from_bytes(head, 1, 1, cp_isolation=_ENCODINGS).best()
         if guess is None or "\0" in (text := str(guess)):
             raise InputError(f"{self.name} is not a table in CSV, TSV, Parquet or Excel format.")
         self.encoding, self.quoted = guess.encoding, '"' in text
         self.delimiter = layout.find_delimiter(text)
-        self.semicolons = self.delimiter == ";"
         numbered = layout.split_rows(text, self.delimiter)
         position, self.names = _header([row for _, row in numbered], self.name)
         self.header_line, self.size_of_head = numbered[position][0], len(head)
         self.has_body = position + 1 < len(numbered)
+        fields = pa.array(
+            [field for _, row in numbered[position + 1 :] for field in row[:2000]], pa.string()
+        )
+        self.decimal_commas = writes_decimal_commas(fields, self.delimiter)
         if len(head) < (size := path.stat().st_size) and path.suffix.lower() in _PLAIN_SUFFIXES:
             self.expected_rows = size * len(text.splitlines()) // len(head)
 
@@ -150,7 +153,7 @@ class TextTable(Table):
                 lines = max(head.count(b"\n"), head.count(b"\r"))
                 if lines > layout.ROWS_EXAMINED or (lines > 8 and len(head) >= 1 << 21):
                     end = max(head.rfind(b"\n"), head.rfind(b"\r")) + 1
-                    return head[: end + end % 2 * head.startswith(b"\xff\xfe")]  # 2-byte units
+                    return head[: end - end % 2]  # UTF-16 has units of two bytes
         return head
 
 
@@ -193,27 +196,12 @@ class ParquetTable(Table):
 class SheetTable(Table):
     """One sheet of a workbook. Every column is text, as in the same table saved as CSV."""
 
-    def __init__(self, path: Path, sheet: str | None) -> None:
-        self.name = path.name
-        with python_calamine.CalamineWorkbook.from_path(path) as book:
-            if sheet is not None and sheet not in book.sheet_names:
-                raise InputError(
-                    f"{self.name} has no sheet {sheet!r}, only {name_some(book.sheet_names)}."
-                )
-            names = [sheet] if sheet else book.sheet_names
-            sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
-        tables = [s for s in sheets if min(s.height, s.width) > 1] or sheets[:1]
-        if len(tables) > 1:
-            raise InputError(
-                f"{self.name} has tables in the sheets {name_some(s.name for s in tables)}. "
-                f"Name one, as in '{self.name}#{tables[0].name}'."
-            )
-        rows = [[_cell_text(value) for value in row] for row in tables[0].to_python()]
+    def __init__(self, path: Path, sheet: python_calamine.CalamineSheet) -> None:
+        self.name = f"{path.name}#{sheet.name}"
+        rows = [list(map(_cell_text, row)) for row in sheet.to_python()]
         position, self.names = _header(rows[: layout.ROWS_EXAMINED], self.name)
-        self.body, self.first_row = (
-            rows[position + 1 :],
-            (tables[0].start or (0, 0))[0] + position + 2,
-        )
+        self.body = rows[position + 1 :]
+        self.first_row = (sheet.start or (0, 0))[0] + position + 2
 
     def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
         arrays = [pa.array([row[at] or None for row in self.body], pa.string()) for at in columns]
@@ -223,24 +211,47 @@ class SheetTable(Table):
 
 def open_table(path: str | PathLike[str]) -> Table:
     """Read a table's header. A workbook's sheet is named as in `book.xlsx#Sheet2`."""
+    first, *others = open_tables(path)
+    if others:
+        sheets = name_some(table.name.partition("#")[2] for table in (first, *others))
+        raise InputError(
+            f"{Path(path).name} has tables in the sheets {sheets}. Name one, as in {first.name!r}."
+        )
+    return first
+
+
+def open_tables(path: str | PathLike[str]) -> list[Table]:
+    """A file's table, or those of a workbook's sheets."""
     path, sheet = Path(path).expanduser(), None
     if not path.exists() and "#" in path.name:
         book, sheet = path.name.rsplit("#", 1)
-        path = path.with_name(book) if book.lower().endswith(WORKBOOK_SUFFIXES) else path
+        path = path.with_name(book) if book.lower().endswith(_WORKBOOK_SUFFIXES) else path
     if not path.exists():
         raise InputError(f"{path} does not exist.")
     with reading(path.name):
         if path.is_dir():
             if not parquet_parts(path):
                 raise InputError(f"{path} is a folder. Name a table in it.")
-            return ParquetTable(path)
+            return [ParquetTable(path)]
         with path.open("rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
-            return ParquetTable(path)
-        if path.suffix.lower() in WORKBOOK_SUFFIXES and magic[:2] in (b"PK", b"\xd0\xcf"):
-            return SheetTable(path, sheet)
-        return TextTable(path)
+            return [ParquetTable(path)]
+        if path.suffix.lower() in _WORKBOOK_SUFFIXES and magic[:2] in (b"PK", b"\xd0\xcf"):
+            return [SheetTable(path, each) for each in _sheets(path, sheet)]
+        return [TextTable(path)]
+
+
+def _sheets(path: Path, chosen: str | None) -> list[python_calamine.CalamineSheet]:
+    """The chosen sheet, or all that hold more than a note."""
+    with python_calamine.CalamineWorkbook.from_path(path) as book:
+        if chosen is not None and chosen not in book.sheet_names:
+            raise InputError(
+                f"{path.name} has no sheet {chosen!r}, only {name_some(book.sheet_names)}."
+            )
+        names = [chosen] if chosen else book.sheet_names
+        sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
+    return [sheet for sheet in sheets if min(sheet.height, sheet.width) > 1] or sheets[:1]
 
 
 def open_bytes(path: Path) -> IO[bytes]:

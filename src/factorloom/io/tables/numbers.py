@@ -19,10 +19,6 @@ _SPACES_GROUP = r"(\d)[ '\x{2019}\x{a0}\x{202f}](\d{3})"
 _COMMA_DECIMAL = r"(?i)^[+-]?[\d.]*,\d+(e[+-]?\d+)?$"
 
 
-def is_text(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
-
-
 def tidy_text(text: pa.Array) -> pa.Array:
     """Text without stray spaces, and with one spelling for characters that look the same."""
     text = pc.utf8_trim_whitespace(text)
@@ -36,34 +32,74 @@ def tidy_text(text: pa.Array) -> pa.Array:
     return pc.replace_with_mask(text, unusual, pa.array(usual, text.type))
 
 
+def without_thousands_marks(ids: pa.Array) -> pa.Array:
+    """Ids as they were before a spreadsheet showed 1503 as 1,503."""
+    grouped = pc.match_substring_regex(ids, r"^[1-9]\d{0,2}(,\d{3})+$")
+    return pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)
+
+
+def writes_decimal_commas(fields: pa.Array, delimiter: str) -> bool:
+    """Whether these fields of a file show that its commas mark decimals, and points thousands."""
+    fields = pc.utf8_trim_whitespace(fields)
+    commas, grouped = _matches(fields, _COMMA_DECIMAL), _matches(fields, _COMMAS_GROUP)
+    points = _matches(fields, _NUMBER) & _contains(fields, ".")
+    if (points & ~_matches(fields, _POINTS_GROUP)).any() or commas.sum() <= points.sum():
+        return False
+    return bool((commas & ~grouped).any() or (delimiter == ";" and not (grouped & ~commas).any()))
+
+
+def with_decimal_points(text: pa.Array) -> pa.Array:
+    """Numbers such as 1.234,5 as 1234.5."""
+    grouped = pc.match_substring_regex(text, _POINTS_GROUP)
+    text = pc.if_else(grouped, pc.replace_substring(text, ".", ""), text)
+    return pc.replace_substring(text, ",", ".")
+
+
 def parse_numbers(
-    values: pa.Array, place: Callable[[int], str], *, semicolons: bool = False
+    values: pa.Array, place: Callable[[int], str], *, decimal_commas: bool = False
 ) -> np.ndarray:
     """The values as floats, with NaN where one is missing. Stored float32 stays float32.
 
-    `place` words a position for an error. Whether a comma marks decimals or thousands is decided
-    from all the values; where they leave it open, it marks decimals in a file with `semicolons`.
+    `place` words a position for an error. Unless the file is known to have `decimal_commas`, the
+    values themselves must show whether a comma marks decimals or thousands.
     """
-    if values.type not in (pa.float32(), pa.float64()):
-        try:
-            values = values.cast(pa.float64(), safe=False)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            values = _parse_written(values.cast(pa.large_string()), place, semicolons)
-    return values.to_numpy(zero_copy_only=False)
+    numbers = None
+    if not decimal_commas:
+        numbers = _plain_numbers(values)
+    elif not _contains(values, ".").any():
+        numbers = _plain_numbers(pc.replace_substring(values, ",", "."))
+    if numbers is None:
+        numbers = _parse_written(values.cast(pa.large_string()), place, decimal_commas)
+    return numbers.to_numpy(zero_copy_only=False)
 
 
-def judge_numbers(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """For each text, whether it is written like a number, and whether it is there at all."""
-    try:
-        present = ~np.isnan(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
+def judge_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """For each value, whether it is written like a number, and whether it is there at all."""
+    if (numbers := _plain_numbers(values)) is not None:
+        present = ~np.isnan(numbers.to_numpy(zero_copy_only=False))
         return present, present
-    except pa.ArrowInvalid:
-        text = _tidy(text)
-        numeric = _matches(text, f"{_NUMBER}|{_COMMAS_GROUP}|{_COMMA_DECIMAL}")
-        return numeric, text.is_valid().to_numpy(zero_copy_only=False)
+    text = _tidy(values)
+    numeric = _matches(text, f"{_NUMBER}|{_COMMAS_GROUP}|{_POINTS_GROUP}|{_COMMA_DECIMAL}")
+    return numeric, text.is_valid().to_numpy(zero_copy_only=False)
 
 
-def _parse_written(written: pa.Array, place: Callable[[int], str], semicolons: bool) -> pa.Array:
+def _plain_numbers(values: pa.Array) -> pa.Array | None:
+    """Numbers as programs write them, R's NA included; None if any value is something else."""
+    if values.type in (pa.float32(), pa.float64()):
+        return values
+    if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        missing = pc.equal(values, "NA")
+        values = pc.if_else(missing, None, values) if missing.true_count else values
+    try:
+        values[:1000].cast(pa.float64(), safe=False)  # failing takes longer than succeeding
+        return values.cast(pa.float64(), safe=False)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
+def _parse_written(
+    written: pa.Array, place: Callable[[int], str], decimal_commas: bool
+) -> pa.Array:
     def refuse(wrong: np.ndarray, problem: str) -> None:
         if wrong.any():
             position = int(wrong.argmax())
@@ -71,18 +107,17 @@ def _parse_written(written: pa.Array, place: Callable[[int], str], semicolons: b
 
     text = _tidy(written)
     commas = _contains(text, ",")
-    if commas.any():
-        grouped, points = _matches(text, _COMMAS_GROUP), _contains(text, ".")
-        decimal = _matches(text, _COMMA_DECIMAL)
-        decimal_points = points & ~_matches(text, _POINTS_GROUP)
-        thousands = (grouped & ~decimal).any() or decimal_points.any()
-        if (decimal & ~grouped).any() or (semicolons and not thousands):
-            if decimal_points.any():
+    if decimal_commas or commas.any():
+        grouped, decimal = _matches(text, _COMMAS_GROUP), _matches(text, _COMMA_DECIMAL)
+        decimal_points = _contains(text, ".") & ~_matches(text, _POINTS_GROUP)
+        if decimal_commas or (decimal & ~grouped).any():
+            if decimal_points.any() and not decimal_commas:
                 refuse(commas, "has a decimal comma, but other numbers have decimal points")
-            text = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
+            refuse(decimal_points, "is not a number with a decimal comma, as the others are")
+            text = with_decimal_points(text)
         else:
             refuse(commas & ~grouped, "is not a number")
-            if not thousands:
+            if not ((grouped & ~decimal).any() or decimal_points.any()):
                 refuse(commas, "could have a decimal comma or a thousands mark. Save it without")
             text = pc.replace_substring(text, ",", "")
     try:

@@ -1,0 +1,224 @@
+"""The work of the `studies` commands, and the files and words in which they give its results."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from factorloom.cli.common import say
+from factorloom.cli.studies import Checks
+from factorloom.io.results.output import write_csv
+from factorloom.io.studies.columns import find_columns
+from factorloom.io.studies.files import ANNDATA_SUFFIXES
+from factorloom.io.studies.reader import StudyData
+from factorloom.progress import progress_bar
+from factorloom.report import study_words as words
+from factorloom.report.studies import write_new_samples_report, write_study_report
+from factorloom.studies.design import label_text, study_labels
+from factorloom.studies.estimator import FactorRegression
+from factorloom.studies.reading import read_for_model
+from factorloom.studies.validation import Validation, validate_studies
+from factorloom.threads import helper_threads
+
+
+def fit(
+    data: StudyData,
+    reading: dict[str, Any],
+    settings: dict[str, Any],
+    remove: Sequence[str],
+    checks: Checks | None,
+    folder: Path,
+) -> None:
+    """`reading` are the options that gave `data`, and `settings` those of `FactorRegression`."""
+    if reading["log"]:
+        data.notes.append("Values were replaced by log(1 + x), and all results are on that scale.")
+    _say_what_was_read(data)
+    covariates = [] if data.covariates is None else list(data.covariates)
+    remove = find_columns(remove, covariates, "--remove, among the covariates")
+    model, validation = FactorRegression(**settings), None
+    with _collecting(data.warnings):
+        if checks is None:
+            with progress_bar("Fitting"):
+                model.fit(data.X, study=data.study, covariates=data.covariates)
+        else:
+            validation = _validate(model, data, checks)
+            model = validation.model
+    model.metadata_ = {
+        "study_column": None
+        if data.study is None or data.study is data.source
+        else data.study.name,
+        "log": reading["log"],
+        "layer": reading["layer"],
+        "remove": remove,
+    }
+    model.save(folder / "model.h5")
+    results = _sample_tables(model, data, remove) | _model_tables(model)
+    with _writing(results | (_validation_tables(validation) if validation else {}), folder):
+        write_study_report(
+            model,
+            folder / "report.html",
+            data.X,
+            study=data.study,
+            corrected=results["corrected.csv"],
+            validation=validation,
+            notes=data.notes,
+            warnings=data.warnings,
+            files=results,
+        )
+    say(*(note for note in model.notes_ if note not in data.warnings))
+    if validation is not None:
+        priors = validation.priors.round(2).reset_index().to_string(index=False)
+        say(*validation.notes, "", priors, "")
+    say(*words.findings(model, validation))
+
+
+def apply(
+    saved: Path,
+    tables: Sequence[Path],
+    reading: dict[str, Any],
+    remove: Sequence[str],
+    folder: Path,
+) -> None:
+    model = FactorRegression.load(saved)
+    if all(table.suffix.lower() in ANNDATA_SUFFIXES for table in tables):
+        reading["layer"] = reading["layer"] or model.metadata_.get("layer")
+    data = read_for_model(model, tables, **reading)
+    remove = remove or model.metadata_.get("remove", ())
+    remove = find_columns(remove, list(model.design_.levels), "--remove, among the covariates")
+    results = _sample_tables(model, data, remove)
+    likelihoods = results["log_likelihood.csv"]
+    data.warnings += _misfit(model, data.X, likelihoods)
+    notes = [_say_what_was_read(data), *data.notes]
+    shown = data.X, results["corrected.csv"], results["scores.csv"], likelihoods
+    with _writing(results, folder):
+        write_new_samples_report(folder / "report.html", *shown, notes, data.warnings)
+
+
+def _say_what_was_read(data: StudyData) -> str:
+    first = words.what_was_read(data.X, 1 if data.study is None else data.study.nunique())
+    say(first, *data.notes)
+    say(*(f"Warning: {warning}" for warning in data.warnings), error=True)
+    return first
+
+
+@contextmanager
+def _collecting(messages: list[str]) -> Iterator[None]:
+    """Show each warning once, however many fits repeat it, and keep it for the report."""
+
+    def show(message: object, *_: object, **__: object) -> None:
+        if str(message) not in messages:
+            messages.append(str(message))
+            say(f"Warning: {message}", error=True)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", UserWarning)
+        warnings.showwarning = show
+        yield
+
+
+def _validate(model: FactorRegression, data: StudyData, checks: Checks) -> Validation:
+    table = pd.DataFrame(index=data.X.index) if data.outcomes is None else data.outcomes
+
+    def column(name: str | None) -> pd.Series | None:
+        return None if name is None else table[find_columns(name, list(table), "the outcome")[0]]
+
+    folds = int(checks.folds) if checks.folds.isdecimal() else checks.folds
+    return validate_studies(
+        data.X,
+        study=data.study,
+        covariates=data.covariates,
+        outcome=table[find_columns(checks.outcomes, list(table), "--outcome")],
+        time=column(checks.time),
+        event=column(checks.event),
+        model=model,
+        priors=checks.priors,
+        folds=column(checks.fold_column) if checks.fold_column else folds,
+        repeats=checks.repeats,
+        random_state=model.random_state,
+    )
+
+
+def _misfit(model: FactorRegression, X: pd.DataFrame, likelihoods: pd.DataFrame) -> list[str]:
+    """Notice samples of a known study that are nowhere near it, as with the wrong units."""
+    known = likelihoods["study"].map(label_text).isin([label_text(s) for s in model.studies_])
+    usual = model.log_likelihood_ / model.study_sizes_.sum() / len(model.loadings_)
+    each = likelihoods["log_likelihood"] / X.notna().sum(axis=1)
+    if not known.any() or each[known].median() > usual - 5:
+        return []
+    return [
+        "These samples are far from those that the model was fitted to. Check their units, their "
+        "study, and whether they need --log or --no-log."
+    ]
+
+
+def _model_tables(model: FactorRegression) -> dict[str, pd.DataFrame]:
+    groups = [(None, model.loadings_, model.loadings_sd_, model.inclusion_)] + [
+        (study, own, model.specific_loadings_sd_[study], model.specific_inclusion_[study])
+        for study, own in model.specific_loadings_.items()
+    ]
+    detail = [
+        pd.DataFrame(
+            {
+                "kind": "shared" if study is None else "specific",
+                "study": "" if study is None else study,
+                "factor": loadings.columns.repeat(len(loadings)),
+                "loading": loadings.to_numpy().ravel("F"),
+                "sd": deviations.to_numpy().ravel("F"),
+                "inclusion": inclusion.to_numpy().ravel("F"),
+            },
+            pd.Index(np.tile(loadings.index, loadings.shape[1]), name="feature"),
+        )
+        for study, loadings, deviations, inclusion in groups
+    ]
+    tables = {
+        "loadings.csv": model.loadings_.rename_axis("feature"),
+        "loadings_detail.csv": pd.concat([t for t in detail if len(t)] or detail[:1]),
+        "variance_explained.csv": model.variance_explained_,
+        "noise_variance.csv": model.noise_variance_.rename_axis("feature"),
+    }
+    if not model.coef_.empty:
+        tables["covariate_effects.csv"] = model.covariate_effects_.set_index("feature")
+    return tables
+
+
+def _sample_tables(
+    model: FactorRegression, data: StudyData, remove: Sequence[str]
+) -> dict[str, pd.DataFrame]:
+    given: dict[str, Any] = {"X": data.X, "study": data.study, "covariates": data.covariates}
+    study = study_labels(data.study, data.X.index).rename("study")
+    tables = {
+        "scores.csv": model.transform(**given),
+        "log_likelihood.csv": pd.concat([study, model.score_samples(**given)], axis=1),
+        "corrected.csv": model.correct(**given, remove=remove),
+    }
+    if any(model.n_specific_.values()):
+        own = pd.concat(model.specific_scores(**given).values())
+        tables["specific_scores.csv"] = study.to_frame().join(own)
+    return tables
+
+
+def _validation_tables(validation: Validation) -> dict[str, pd.DataFrame]:
+    tables = {"validation.csv": validation.priors}
+    if len(validation.prediction):
+        tables["prediction.csv"] = validation.prediction.set_index("outcome")
+        tables["held_out_predictions.csv"] = validation.held_out
+    if len(validation.associations):
+        tables["associations.csv"] = validation.associations.set_index("outcome")
+    return tables
+
+
+@contextmanager
+def _writing(tables: dict[str, pd.DataFrame], folder: Path) -> Iterator[None]:
+    """Write the tables while the block draws the report. Arrow needs no Python to spell numbers."""
+    largest_first = sorted(tables, key=lambda name: -tables[name].size)
+    with helper_threads(None, 2) as pool:
+        writing = [pool.submit(write_csv, tables[name], folder / name) for name in largest_first]
+        try:
+            yield
+        finally:
+            for each in writing:
+                each.result()

@@ -1,0 +1,206 @@
+"""Which way round each table lies, and its samples turned into rows."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from factorloom.errors import InputError, name_some
+from factorloom.io.studies import columns
+from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
+from factorloom.io.studies.files import StudyFile
+from factorloom.io.studies.ids import distinct_keys, find_id_column, holds_text, likeness
+from factorloom.io.tables.loaded import LoadedTable
+
+Orientation = Literal["auto", "rows", "columns"]
+_ACCESSION_OF_FEATURE = re.compile(r"ENS[A-Z]*[GTP]\d{6,}.*|.+_at|ILMN_\d+|cg\d{8}")
+_ACCESSION_OF_SAMPLE = re.compile(r"GSM\d+.*|[SED]RR\d+.*|TCGA[-.].+")
+_HEADER = -1  # in place of a column's position
+
+
+def find_samples(
+    loaded: list[LoadedTable | StudyFile],
+    listing: LoadedTable | None,
+    id_column: str | None,
+    features_in: Orientation,
+    facts: list[str],
+    features: list[str],
+) -> tuple[list[StudyFile], StudyFile | None]:
+    """The tables and the sample sheet, each with a row for each sample.
+
+    `facts` and `features` are the columns that the user named as such.
+    """
+    if features_in not in ("auto", "rows", "columns"):
+        raise InputError(f"features_in is 'auto', 'rows' or 'columns', not {features_in!r}.")
+    plain = [table for table in loaded if isinstance(table, LoadedTable)]
+    if listing is None and features_in == "auto" and plain:
+        features_in = _guess_orientation(plain, id_column)
+    parts, sheet = [], None
+    for table in loaded:
+        way, position = features_in, None
+        if id_column is not None and isinstance(table, LoadedTable):
+            position = table.names.index(find_columns(id_column, table.names, "--id")[0])
+        if listing is not None:
+            sheet, way, position = _match_sheet(listing, table, features_in, position)
+        if isinstance(table, StudyFile):
+            parts.append(table)
+        elif way == "rows":
+            parts.append(_samples_in_columns(table, position, facts))
+        else:
+            parts.append(_samples_in_rows(table, position, [*facts, *features]))
+    for part in [*parts, *([sheet] if sheet else [])]:
+        refuse_repeats(pd.Index(part.columns), "column", part.name)
+        if part.samples is not None:
+            refuse_repeats(part.samples, "sample", part.name)
+    return parts, sheet
+
+
+def _guess_orientation(tables: Sequence[LoadedTable], id_column: str | None) -> Orientation:
+    """Where the features are, from the tables' own labels."""
+    if id_column is not None:
+        return "rows" if columns.FEATURE_ID.fullmatch(plain_name(id_column)) else "columns"
+    table = tables[0]
+    if len(tables) > 1:
+        # Studies share their features, and not their samples.
+        across = likeness(*(distinct_keys(each.names[1:]) for each in tables[:2]))
+        down = likeness(*(distinct_keys(each.labels(0)) for each in tables[:2]))
+        if across > 0.3 >= down:
+            return "columns"
+        if down > 0.1 > across and holds_text(table, 0):
+            return "rows"
+    rows, first = table.labels(0).iloc[:20].fillna(""), plain_name(table.names[0])
+    # A nutrient called "protein" is a feature, where a column of protein names is text.
+    lists_features = columns.FEATURE_ID.fullmatch(first) and (
+        re.search("id|ref|symbol|name", first) or holds_text(table, 0)
+    )
+    in_rows = (
+        lists_features
+        or all(map(_ACCESSION_OF_FEATURE.fullmatch, rows))
+        or rows.map(plain_name).isin(("study", "batch")).sum() == 1
+        or all(map(_ACCESSION_OF_SAMPLE.fullmatch, table.names[-2:]))
+    )
+    return "rows" if in_rows else "columns"
+
+
+def _match_sheet(
+    sheet: LoadedTable,
+    source: LoadedTable | StudyFile,
+    features_in: Orientation,
+    id_column: int | None,
+) -> tuple[StudyFile, Orientation, int | None]:
+    """The sheet, where the source has its features, and its column of ids, from shared ids."""
+    name = source.name if isinstance(source, StudyFile) else source.source
+    offers = _possible_ids(source, features_in, id_column)
+    # A sheet saved with R's row numbers has its real ids in a named column.
+    places = sorted(range(min(sheet.width, 200)), key=lambda at: not sheet.names[at])
+    ids = {at: distinct_keys(sheet.labels(at)) for at in places}
+    ids = {at: keys for at, keys in ids.items() if 3 * len(keys) > len(sheet)}
+    ids[_HEADER] = distinct_keys(sheet.names[1:])
+    scores = {(at, way): likeness(ids[at], keys) for at in ids for way, keys in offers.items()}
+    best = max(scores.values())
+    winners = [choice for choice, score in scores.items() if score == best]
+    if best == 0:
+        raise InputError(
+            f"{sheet.source} and {name} have no sample id in common. The sheet has "
+            f"{name_some(sheet.labels(find_id_column(sheet) or 0).dropna(), 3)}; the table needs "
+            "the same ids in its first column or its header."
+        )
+    if len({way for _, (way, _) in winners}) > 1:
+        raise InputError(
+            f"The sheet's ids match both the rows and the columns of {name}. "
+            "Say where the features are, with --features-in rows or --features-in columns."
+        )
+
+    def has_text(at: int) -> bool:
+        return at != _HEADER and sheet.select([at]).share_of_numbers()[0] < 1
+
+    at, (way, id_column) = max(winners, key=lambda choice: has_text(choice[0]))
+    if at == _HEADER:
+        return StudyFile(pd.Index(sheet.names[1:]), sheet.turned(0)), way, id_column
+    return _named_by(sheet.take(sheet.labels(at).notna().to_numpy()), at), way, id_column
+
+
+def _possible_ids(
+    source: LoadedTable | StudyFile, features_in: Orientation, id_column: int | None
+) -> dict[tuple[Orientation, int | None], pa.Array]:
+    """What the samples would be called, for each orientation and column of row names."""
+    if isinstance(source, StudyFile):
+        return {("columns", None): distinct_keys(source.samples)}
+    offers: dict[tuple[Orientation, int | None], pa.Array] = {}
+    if features_in != "rows":
+        usual = sorted({0, find_id_column(source) or 0}, reverse=True)
+        for at in usual if id_column is None else [id_column]:
+            offers["columns", at] = distinct_keys(source.labels(at))
+    if features_in != "columns":
+        offers["rows", id_column] = distinct_keys(source.names[1:])
+    return offers
+
+
+def _named_by(table: LoadedTable, position: int) -> StudyFile:
+    ids = table.labels(position)
+    if ids.isna().any():
+        raise InputError(
+            f"{table.source}, {table.rows.name or 'row'} {ids.index[ids.isna()][0]}: there is no "
+            f"sample id in the column {ids.name!r}. Add one, or remove the row."
+        )
+    return StudyFile(pd.Index(ids.to_numpy(object), name=ids.name or None), table.without(position))
+
+
+def _samples_in_rows(table: LoadedTable, id_column: int | None, named: Sequence[str]) -> StudyFile:
+    if id_column is None:
+        id_column = find_id_column(table, named)
+    if id_column is None:
+        # Masses and wavelengths can name features, but those come in order.
+        header = pd.to_numeric(pd.Index(table.names[:20]), errors="coerce")
+        in_order = header.is_monotonic_increasing or header.is_monotonic_decreasing
+        if header.notna().all() and (header % 1 != 0).any() and not in_order:
+            raise InputError(f"{table.source} starts with values. Add a row of column names.")
+        return StudyFile(None, table)
+    part = _named_by(table, id_column)
+    if not columns.SAMPLE_ID.fullmatch(plain_name(name := table.names[id_column])):
+        part.notes.append(f"The column {name!r} of {part.name} names the samples.")
+    return part
+
+
+def _samples_in_columns(
+    table: LoadedTable, id_column: int | None, named: Sequence[str]
+) -> StudyFile:
+    """Turn a table with features in rows. Rows that the user named stay text."""
+    shares = table.take(np.arange(0, len(table), max(1, len(table) // 500))).share_of_numbers()
+    if id_column is None:
+        id_column = _feature_column(table, shares)
+    features, header = table.labels(id_column), pd.Index(table.names)
+    wanted = {plain_name(part) for text in named for part in (text, *text.split(","))}
+    has_name = features.notna().to_numpy()
+    is_fact = features.fillna("").map(plain_name).isin({*wanted, *columns.STUDY_NAMES}).to_numpy()
+    is_fact, is_feature = has_name & is_fact, has_name & ~is_fact
+    body = table if is_feature.all() else table.take(is_feature)
+    is_sample = ~(shares <= 0.5) | (body.head(50).share_of_numbers() > 0.5)
+    is_sample &= [not columns.FEATURE_FACT.fullmatch(plain_name(name)) for name in header]
+    is_sample[:id_column] &= header[:id_column] != ""
+    is_sample[id_column] = False
+    notes = [f"{table.source} has its features in rows and its samples in columns."]
+    if skipped := [name for name in header[~is_sample] if name and name != features.name]:
+        notes.append(f"Columns that describe the features were not used: {name_some(skipped)}.")
+    if not has_name.all():
+        notes.append(f"Rows without a feature name were dropped: {(~has_name).sum():,}.")
+    names = pd.Index(features[is_feature].tolist())
+    refuse_repeats(names, "feature", table.source)
+    matrix = pd.DataFrame(body.select(is_sample).to_numbers().T, columns=names, copy=False)
+    facts = table.select([id_column, *np.flatnonzero(is_sample)]).take(is_fact).turned(0)
+    return StudyFile(header[is_sample], facts, matrix, notes)
+
+
+def _feature_column(table: LoadedTable, shares: np.ndarray) -> int:
+    """The first column, unless it holds row numbers or a sample's values and another has text."""
+    first = plain_name(table.names[0])
+    if not shares[0] > 0.5 or columns.FEATURE_ID.fullmatch(first) or first == "id":
+        return 0
+    if (shares <= 0.5).any():
+        return int((shares <= 0.5).argmax())
+    if first and len({re.sub(r"\d+", "", name) for name in table.names}) == 1:
+        raise InputError(f"{table.source} has no column of feature names. Add one.")
+    return 0
