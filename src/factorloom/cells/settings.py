@@ -7,6 +7,8 @@ from typing import Any
 from factorloom.errors import InputError
 
 MAX_FACTORS = 40
+# More factors than this need more molecules to learn from, and a finer tolerance.
+USUAL_FACTORS = 3
 # A hull with an inside needs three molecules, and holding one out a fourth.
 FEWEST_MOLECULES = 4
 

@@ -13,6 +13,7 @@ from factorloom.cells.fitting.votes import collect_votes
 from factorloom.cells.fitting.weights import Tally, working_weights
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.passes.arrays import moved
+from factorloom.cells.settings import USUAL_FACTORS
 from factorloom.progress import progress_bar
 from factorloom.threads import Mapper
 
@@ -67,7 +68,7 @@ def learn(
     """Alternate between the cells and what they share, until the weights stop moving.
 
     They have stopped when, in two rounds running, their root mean square change is under
-    `tolerance`.
+    `tolerance`. More than the usual factors have smaller weights, and the bound shrinks to match.
     """
     gene_counts = reduce(add, (block.gene_counts(len(shared.weights)) for block in blocks))
     say = gene_counts / (gene_counts + HALF_SAY)
@@ -92,7 +93,8 @@ def learn(
                 # The rate falls, or the scales would swing about their best for ever.
                 shared = update_priors(shared, evidence, n_cells, 6 / (7 + n_rounds))
                 velocity = new - old
-            still = np.sqrt(np.average(((new - old) ** 2).mean(axis=1), weights=say)) < tolerance
+            change = ((new - old) ** 2).sum(axis=1) / min(new.shape[1], USUAL_FACTORS)
+            still = np.sqrt(np.average(change, weights=say)) < tolerance
             calm = calm + 1 if still and n_rounds > WARM_UP else 0
             n_rounds += 1
             advance(1)

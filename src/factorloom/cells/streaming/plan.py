@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from factorloom.cells.geometry.blocks import grid_side
+from factorloom.cells.settings import USUAL_FACTORS
 from factorloom.errors import InputError
 
 # Molecules plus grid nodes: enough to hide Python's overhead, and few enough to stay in cache.
@@ -17,8 +18,6 @@ ENOUGH_BLOCKS, LARGE_BLOCK_SIZE = 12, 250_000
 # Learning takes cells until it has all of these, or all the cells, but no more than the most.
 LEARNING_MOLECULES, LEARNING_CELLS, LEARNING_PER_GENE = 200_000, 48, 300
 MOST_LEARNING_CELLS = 10_000
-# More factors than this need more molecules, in proportion.
-USUAL_FACTORS = 3
 # A group of cells, such as a sample or a cell type, gets this many of them if there is room.
 LEARNING_PER_GROUP = 50
 # A task takes this share of the blocks still to do, but no more than the most.
