@@ -135,12 +135,12 @@ def test_qupath_keeps_the_nucleus_beside_the_cell():
     assert_same(outlines.nuclei, {"7": inner})
 
 
-def test_ids_that_a_spreadsheet_gave_thousands_marks():
-    sheet = pd.DataFrame({"cell": ["7", "1,503"], "kind": ["T", "B"]})
-    shapes = {"1,503": SHAPES["7"]}
-    molecules = read_molecules(points(1, 1, cell=[7, 1503]), outlines=shapes, cells=sheet)
+def test_ids_and_numbers_as_a_spreadsheet_shows_them(tmp_path):
+    (tmp_path / "cells.csv").write_text("cell;size\n7;0,5\n1.503;1.200,25\n")
+    shapes, cells = {"1,503": SHAPES["7"]}, tmp_path / "cells.csv"
+    molecules = read_molecules(points(1, 1, cell=[7, 1503]), outlines=shapes, cells=cells)
     assert_same(molecules.outlines.cells, {"1503": SHAPES["7"]})
-    assert molecules.cell_table["kind"].tolist() == ["T", "B"]
+    assert molecules.cell_table["size"].tolist() == ["0.5", "1200.25"]
 
 
 def test_vertices_may_be_interleaved_and_carry_their_own_z():

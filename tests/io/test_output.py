@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorloom.errors import InputError
-from factorloom.io.results.output import results_folder, write_csv
+from factorloom.io.results.csv_files import write_csv
+from factorloom.io.results.output import results_folder
 
 NAMES = ["model.h5", "table.csv", "report.html"]
 

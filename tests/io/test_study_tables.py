@@ -65,6 +65,7 @@ def test_table_from_a_european_spreadsheet(tmp_path, X, sheet):
     table = sheet.join(X).rename(columns={"TP53": " TP53 "})
     table.loc["Total"] = table.sum(numeric_only=True)
     text = table.to_csv(sep=";", decimal=",", lineterminator="\r\n")
+    text = text.replace("\r\n", "\r\n;;years;;mg;mg;mg;mg;mg\r\n", 1)
     (tmp_path / "t.csv").write_bytes(f"Expression;;\r\n\r\n{text};;;;;;;;\r\n".encode("utf-8-sig"))
     data = read(tmp_path / "t.csv")
     check(data, X, sheet)

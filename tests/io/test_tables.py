@@ -165,6 +165,8 @@ def test_one_column_shows_what_the_marks_mean_in_the_others(tmp_path):
     table = read(tmp_path, "a\tb\tc\n0,5\t1.200\t1,234\n2,25\t950\t7\n")
     found = [table.select([at]).to_numbers()[0, 0] for at in range(3)]
     assert found == table.to_text().iloc[0].astype(float).tolist() == [0.5, 1200, 1.234]
+    table = read(tmp_path, 'a,b\n0.5,"1,200"\n2.25,950\n')
+    assert table.without(0).to_numbers()[0, 0] == float(table.to_text().iloc[0, 1]) == 1200
     answers = read(tmp_path, "ticked\ta\tb\n1,2\t7.123\t8.456\n3\t6.789\t5.012\n")
     assert answers.without(0).to_numbers()[0, 0] == 7.123
 

@@ -14,7 +14,7 @@ from factorloom.cli.cell_inputs import as_options
 from factorloom.cli.common import say
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.stream import Molecules
-from factorloom.io.results.output import write_csv
+from factorloom.io.results.csv_files import write_csv
 from factorloom.report import cell_words as words
 from factorloom.report.cells import write_cell_report
 from factorloom.report.comparison import comparison_findings, write_comparison_report

@@ -11,7 +11,7 @@ import pandas as pd
 
 from factorloom.cli.common import say
 from factorloom.cli.studies import Checks
-from factorloom.io.results.output import write_csv
+from factorloom.io.results.csv_files import write_csv
 from factorloom.io.studies.columns import find_columns
 from factorloom.io.studies.files import ANNDATA_SUFFIXES
 from factorloom.io.studies.reader import StudyData

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from sklearn.utils.extmath import randomized_svd
 
+from factorloom.blas import limit_blas
 from factorloom.errors import InputError, name_some
 from factorloom.report.style import (
     COLOURS,
@@ -133,7 +134,8 @@ def plot_components(X: pd.DataFrame, groups: Any = None, *, ax: Axes | None = No
     rows = some_rows(len(X))
     part = X.iloc[rows, some_rows(X.shape[1])]
     values = ((part - part.mean()) / part.std().where(lambda sd: sd > 0)).fillna(0).to_numpy()
-    left, lengths, _ = randomized_svd(values, min(2, *values.shape), n_iter=3, random_state=0)
+    with limit_blas():
+        left, lengths, _ = randomized_svd(values, min(2, *values.shape), n_iter=3, random_state=0)
     shares = lengths**2 / max((values**2).sum(), 1e-300)
     names = [f"component {k} ({share:.0%})" for k, share in enumerate(shares, 1)]
     groups = study_labels(groups, X.index).iloc[rows]

@@ -12,7 +12,12 @@ from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import vendors
 from factorloom.io.molecules.columns import CellIds, as_table, read_batches
 from factorloom.io.tables.labels import TEXT, Vocabulary, as_index, join_text, normalise_labels
-from factorloom.io.tables.numbers import without_thousands_marks
+from factorloom.io.tables.numbers import (
+    DecimalMark,
+    judge_numbers,
+    without_thousands_marks,
+    written_plainly,
+)
 
 _UNSEEN, _VARIES = -2, -3
 # Where most cells span several values of such a column, the ids start again in each.
@@ -107,14 +112,18 @@ def match_cells(cells: pd.DataFrame, labels: pd.Index) -> np.ndarray:
         bare = np.where(cells["id"].duplicated(keep=False), -1, labels.get_indexer(cells["id"]))
         for other in (labels.get_indexer(qualified), bare):
             positions = np.where(positions < 0, other, positions)
-    if (positions < 0).any() and any("," in "".join(ids) for ids in (labels, cells["id"])):
-        ids, plain = (
-            as_index(without_thousands_marks(pa.array(each, TEXT)))
-            for each in (cells["id"], labels)
-        )
-        if ids.is_unique and plain.is_unique:
-            positions = np.where(positions < 0, plain.get_indexer(ids), positions)
+    if (positions < 0).any():
+        positions = np.where(positions < 0, _match_numbers(cells["id"], labels), positions)
     return positions
+
+
+def _match_numbers(ids: pd.Series, labels: pd.Index) -> np.ndarray:
+    """Match ids that only thousands marks tell apart, unless that confuses any."""
+    written = [pa.array(np.asarray(each), TEXT) for each in (ids, labels)]
+    plain = list(map(without_thousands_marks, written))
+    if plain == written or any(len(each.unique()) < len(each) for each in plain):
+        return np.full(len(ids), -1)
+    return as_index(plain[1]).get_indexer(as_index(plain[0]))
 
 
 class Sheet:
@@ -158,7 +167,9 @@ class Sheet:
             table, {f"extra {n}": at for n, at in others.items()} | dict(keys)
         ):
             codes.append(ids.encode(batch))
-            columns = {name: _sheet_column(batch[f"extra {name}"]) for name in others}
+            columns = {
+                name: _sheet_column(batch[f"extra {name}"], table.decimal_mark) for name in others
+            }
             parts.append(pd.DataFrame(columns, index=range(len(batch))))
         if not parts:
             raise InputError(f"{table.name} has a header but no rows.")
@@ -173,9 +184,11 @@ class Sheet:
         return labels
 
 
-def _sheet_column(column: Any) -> Any:
+def _sheet_column(column: Any, mark: DecimalMark) -> Any:
     if not isinstance(column, pa.Array):
         return column
     if pa.types.is_primitive(column.type) or pa.types.is_nested(column.type):
         return column.to_pandas()
+    if mark and np.array_equal(*judge_numbers(column)):
+        column = written_plainly(column, mark)
     return normalise_labels(column)

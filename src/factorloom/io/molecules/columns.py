@@ -87,9 +87,7 @@ class Batch:
             return column if column.dtype in (np.float32, np.float64) else column.astype(float)
         if not isinstance(column, pa.Array):
             column = pa.array(pd.array(np.asarray(column, dtype=object), dtype="string"))
-        return parse_numbers(
-            column, lambda row: self.place(role, row), decimal_commas=self.table.decimal_commas
-        )
+        return parse_numbers(column, lambda row: self.place(role, row), self.table.decimal_mark)
 
     def flags(self, role: str) -> np.ndarray:
         """The column as int8: 1 for yes, 0 for no and -1 for unknown."""

@@ -1,5 +1,7 @@
 """Outlines of cells and nuclei, from vertex tables, GeoJSON, GeoParquet and Shapely objects."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -10,9 +12,12 @@ import numpy as np
 import pandas as pd
 
 from factorloom.io.molecules import vendors
+from factorloom.io.molecules.columns import as_table
+from factorloom.io.molecules.geojson import from_geojson, from_geojson_file
+from factorloom.io.molecules.outline_tables import from_table
 from factorloom.io.molecules.packing import unpack
 from factorloom.io.molecules.polygons import unite
-from factorloom.io.molecules.shapes import read_shapes
+from factorloom.io.molecules.shapes import from_hdf5, from_objects
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,9 +89,9 @@ def read_outlines(source: Any) -> Outlines:
     if isinstance(source, str | PathLike) and Path(source).is_dir():
         source = _in_folder(Path(source))
     files = source if isinstance(source, OutlineFiles) else OutlineFiles(source)
-    parts = [] if files.cell is None else [read_shapes(files.cell)]
+    parts = [] if files.cell is None else [_read_shapes(files.cell)]
     if files.nucleus is not None:
-        parts.append(read_shapes(files.nucleus).assign(nucleus=True))
+        parts.append(_read_shapes(files.nucleus).assign(nucleus=True))
     return _assemble(pd.concat(parts))
 
 
@@ -120,6 +125,20 @@ def _in_folder(folder: Path) -> OutlineFiles | Path:
         if stem and len(prefixes := list(vendors.find_files(folder, stem))) == 1:
             return vendor_outlines(folder, prefixes[0], kind) or folder
     return folder
+
+
+def _read_shapes(source: Any) -> pd.DataFrame:
+    if isinstance(source, Mapping) and "features" in source and "type" in source:
+        return from_geojson(source, "The GeoJSON")
+    if isinstance(source, Mapping | pd.Series):
+        return from_objects(source)
+    if isinstance(source, str | PathLike):
+        path = Path(source).expanduser()
+        if re.search(r"(?i)json(\.\w+)?$", path.name):
+            return from_geojson_file(path)
+        if fields := sorted(path.glob(vendors.FIELD_OUTLINES)):
+            return pd.concat(map(from_hdf5, fields))
+    return from_table(as_table(source))
 
 
 def _assemble(found: pd.DataFrame) -> Outlines:

@@ -15,9 +15,8 @@ from factorloom.io.tables.numbers import without_thousands_marks
 def id_keys(ids: Any) -> pa.Array:
     """Ids as they are compared when the exact ones differ: R turns `1-a` into `X1.a`."""
     text = pa.table({"id": pa.array(ids, pa.large_string())})["id"].combine_chunks()
-    text = pc.utf8_lower(without_thousands_marks(text))
-    text = pc.replace_substring_regex(text, r"[^\pL\pN_]", ".")
-    return pc.replace_substring_regex(text, r"^x(\d)", r"\1")
+    text = pc.replace_substring_regex(pc.utf8_lower(text), r"[^\pL\pN]", ".")
+    return without_thousands_marks(pc.replace_substring_regex(text, r"^x(\d)", r"\1"))
 
 
 def distinct_keys(ids: Any) -> pa.Array:

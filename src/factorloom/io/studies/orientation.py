@@ -103,10 +103,11 @@ def _match_sheet(
     best = max(scores.values())
     winners = [choice for choice, score in scores.items() if score == best]
     if best == 0:
+        listed = sheet.labels(find_id_column(sheet) or 0).dropna().unique()
         raise InputError(
             f"{sheet.source} and {name} have no sample id in common. The sheet has "
-            f"{name_some(sheet.labels(find_id_column(sheet) or 0).dropna(), 3)}; the table needs "
-            "the same ids in its first column or its header."
+            f"{name_some(listed, 3) or 'none'}; the table needs the same ids in its first column "
+            "or its header."
         )
     if len({way for _, (way, _) in winners}) > 1:
         raise InputError(
@@ -140,13 +141,17 @@ def _possible_ids(
 
 
 def _named_by(table: LoadedTable, position: int) -> StudyFile:
-    ids = table.labels(position)
+    ids, notes = table.labels(position), []
+    if len(ids) > 1 and pd.isna(ids.iloc[0]) and not (table.head(1).share_of_numbers() > 0).any():
+        notes.append(f"The row under the header of {table.source} was taken for units.")
+        table, ids = table.take(np.arange(1, len(table))), ids.iloc[1:]
     if ids.isna().any():
         raise InputError(
             f"{table.source}, {table.rows.name or 'row'} {ids.index[ids.isna()][0]}: there is no "
             f"sample id in the column {ids.name!r}. Add one, or remove the row."
         )
-    return StudyFile(pd.Index(ids.to_numpy(object), name=ids.name or None), table.without(position))
+    samples = pd.Index(ids.to_numpy(object), name=ids.name or None)
+    return StudyFile(samples, table.without(position), notes=notes)
 
 
 def _samples_in_rows(table: LoadedTable, id_column: int | None, named: Sequence[str]) -> StudyFile:
@@ -187,6 +192,8 @@ def _samples_in_columns(
         notes.append(f"Columns that describe the features were not used: {name_some(skipped)}.")
     if not has_name.all():
         notes.append(f"Rows without a feature name were dropped: {(~has_name).sum():,}.")
+    if not is_feature.any():
+        raise InputError(f"{table.source} has no feature names in the column {features.name!r}.")
     names = pd.Index(features[is_feature].tolist())
     refuse_repeats(names, "feature", table.source)
     matrix = pd.DataFrame(body.select(is_sample).to_numbers().T, columns=names, copy=False)

@@ -1,7 +1,8 @@
 """`read_studies`: tables from one or more studies, to what `FactorRegression` takes."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any, Literal
 
@@ -11,7 +12,7 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
 from factorloom.io.studies.columns import find_columns, plain_name
-from factorloom.io.studies.files import load_sheet, load_studies
+from factorloom.io.studies.files import StudyFile, load_sheet, load_studies
 from factorloom.io.studies.joining import as_text, join_sheet, respell, stack
 from factorloom.io.studies.orientation import Orientation, find_samples
 from factorloom.io.studies.screening import screen
@@ -41,6 +42,20 @@ class StudyData:
     source: pd.Series
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Roles:
+    """The columns that are no features because the user said so. `study` holds at most one."""
+
+    study: list[str]
+    covariates: list[str]
+    outcomes: list[str]
+    exclude: list[str]
+
+    @property
+    def claimed(self) -> list[str]:
+        return [*self.study, *self.covariates, *self.outcomes]
 
 
 def read_studies(
@@ -94,44 +109,28 @@ def read_studies(
     log
         Take log(1 + x), as counts and concentrations need.
     """
-    covariates, outcomes, exclude = (_listed(names) for names in (covariates, outcomes, exclude))
-    studies = [study] if isinstance(study, str) else []
-    named = [*studies, *covariates, *outcomes]
+    roles = _Roles(_listed(study or None), *map(_listed, (covariates, outcomes, exclude)))
     loaded = load_studies(tables, layer)
     listing = None if samples is None else load_sheet(samples)
     parts, sheet = find_samples(
-        list(loaded.values()), listing, id_column, features_in, named, _listed(features)
+        list(loaded.values()), listing, id_column, features_in, roles.claimed, _listed(features)
     )
     respell(parts, features.map(str) if isinstance(features, pd.Index) else ())
     order = list(dict.fromkeys(name for part in parts for name in part.columns))
-    known = list(dict.fromkeys([*(sheet.columns if sheet else ()), *order]))
-    covariates = find_columns(covariates, known, "--covariates")
-    outcomes = find_columns(outcomes, known, "the outcome")
-    ids = {part.samples.name for part in [*parts, sheet] if part and part.samples is not None}
-    exclude = find_columns(exclude, [*(ids - {None, *known}), *known], "--exclude")
     notes = [note for part in parts for note in part.notes]
-    studies = find_columns(studies, known, "--study")
-    if len(studies) > 1:
-        raise InputError(f"--study takes one column, not {name_some(studies)}.")
-    if study is None:
-        studies = _usual_study_column(known, [*covariates, *outcomes, *exclude], len(parts))
-        notes += [
-            f"The column {s!r} gives the studies. Name another with --study." for s in studies
-        ]
-    claimed = [*studies, *covariates, *outcomes]
-    if twice := [name for name in dict.fromkeys(claimed) if claimed.count(name) > 1]:
-        raise InputError(f"The column {twice[0]!r} is given two roles. Keep one of them.")
+    roles = _find_roles(roles, parts, sheet, notes, seek_study=study is None)
     chosen = None
     if isinstance(features, pd.Index):
         chosen = set(features.map(str))
     elif features is not None:
         chosen = set(find_columns(features, order, "--features"))
 
-    X, facts, source = stack(parts, list(loaded), {*claimed, *exclude}, chosen, notes)
+    kept_out = {*roles.claimed, *roles.exclude}
+    X, facts, source = stack(parts, list(loaded), kept_out, chosen, notes)
     if sheet is not None:
-        facts = join_sheet(facts, sheet, claimed, drop_incomplete, notes)
-    coded = find_columns(categorical, covariates, "--categorical, among the covariates")
-    needed = _typed_columns(facts, [*studies, *covariates], [*studies, *coded])
+        facts = join_sheet(facts, sheet, roles.claimed, drop_incomplete, notes)
+    coded = find_columns(categorical, roles.covariates, "--categorical, among the covariates")
+    needed = _typed_columns(facts, [*roles.study, *roles.covariates], [*roles.study, *coded])
     needed = _complete_rows(needed, drop_incomplete, notes)
     if len(needed) < len(X):
         X, facts, source = (rows.loc[needed.index] for rows in (X, facts, source))
@@ -139,7 +138,7 @@ def read_studies(
     for name in needed.select_dtypes(exclude="number"):
         needed[name] = columns.one_spelling(needed[name], notes, warnings)
     if chosen is None:
-        X, facts = _set_aside(X, facts, order, {*claimed, *exclude}, notes, warnings)
+        X, facts = _set_aside(X, facts, order, kept_out, notes, warnings)
     if X.shape[1] == 0:
         raise InputError(
             f"{parts[0].name} has no column of numbers to use as a feature. "
@@ -149,10 +148,10 @@ def read_studies(
     groups = source if len(parts) > 1 else None
     return StudyData(
         X,
-        needed[studies[0]] if studies else groups,
-        needed[covariates] if covariates else None,
-        _typed_columns(facts, outcomes, (), outcome=True) if outcomes else None,
-        facts.drop(columns=claimed),
+        needed[roles.study[0]] if roles.study else groups,
+        needed[roles.covariates] if roles.covariates else None,
+        _typed_columns(facts, roles.outcomes, (), outcome=True) if roles.outcomes else None,
+        facts.drop(columns=roles.claimed),
         source,
         notes,
         warnings,
@@ -165,10 +164,35 @@ def _listed(names: Names | None) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
-def _usual_study_column(known: list[str], taken: list[str], n_tables: int) -> list[str]:
-    usual = columns.STUDY_NAMES if n_tables == 1 else ("study",)
-    found = {plain_name(name): name for name in known if name not in taken}
-    return [found[name] for name in usual if name in found][:1]
+def _find_roles(
+    typed: _Roles,
+    parts: list[StudyFile],
+    sheet: StudyFile | None,
+    notes: list[str],
+    seek_study: bool,
+) -> _Roles:
+    """The columns as the tables spell them, from the names, lists and ranges that were typed."""
+    files = parts if sheet is None else [sheet, *parts]
+    known = list(dict.fromkeys(name for file in files for name in file.columns))
+    ids = {file.samples.name for file in files if file.samples is not None} - {None, *known}
+    roles = _Roles(
+        find_columns(typed.study, known, "--study"),
+        find_columns(typed.covariates, known, "--covariates"),
+        find_columns(typed.outcomes, known, "the outcome"),
+        find_columns(typed.exclude, [*ids, *known], "--exclude"),
+    )
+    if len(roles.study) > 1:
+        raise InputError(f"--study takes one column, not {name_some(roles.study)}.")
+    if twice := [name for name, times in Counter(roles.claimed).items() if times > 1]:
+        raise InputError(f"The column {twice[0]!r} is given two roles. Keep one of them.")
+    if seek_study:
+        taken = {*roles.claimed, *roles.exclude}
+        free = {plain_name(name): name for name in known if name not in taken}
+        usual = columns.STUDY_NAMES if len(parts) == 1 else ("study",)
+        if found := next((free[name] for name in usual if name in free), None):
+            notes.append(f"The column {found!r} gives the studies. Name another with --study.")
+            return replace(roles, study=[found])
+    return roles
 
 
 def _set_aside(

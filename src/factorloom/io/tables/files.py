@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import IO, Any
@@ -22,7 +23,7 @@ import python_calamine
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.tables import layout
-from factorloom.io.tables.numbers import tidy_text, writes_decimal_commas
+from factorloom.io.tables.numbers import DecimalMark, find_decimal_mark, tidy_text
 
 BATCH_ROWS = 1 << 20
 MOST_COLUMNS = 2_000_000
@@ -54,7 +55,7 @@ class Table(ABC):
     name: str
     names: list[str]
     row_word = "row"
-    decimal_commas = False
+    decimal_mark: DecimalMark = None
     expected_rows: int | None = None  # for a progress bar: exact, or judged from the size
     n_index = 0  # how many leading columns are a DataFrame's index
 
@@ -84,10 +85,9 @@ class TextTable(Table):
         position, self.names = _header([row for _, row in numbered], self.name)
         self.header_line, self.size_of_head = numbered[position][0], len(head)
         self.has_body = position + 1 < len(numbered)
-        fields = pa.array(
-            [field for _, row in numbered[position + 1 :] for field in row[:2000]], pa.string()
+        self.decimal_mark = _decimal_mark(
+            [row for _, row in numbered[position + 1 :]], self.delimiter
         )
-        self.decimal_commas = writes_decimal_commas(fields, self.delimiter)
         if len(head) < (size := path.stat().st_size) and path.suffix.lower() in _PLAIN_SUFFIXES:
             self.expected_rows = size * len(text.splitlines()) // len(head)
 
@@ -201,6 +201,7 @@ class SheetTable(Table):
         rows = [list(map(_cell_text, row)) for row in sheet.to_python()]
         position, self.names = _header(rows[: layout.ROWS_EXAMINED], self.name)
         self.body = rows[position + 1 :]
+        self.decimal_mark = _decimal_mark(self.body[: layout.ROWS_EXAMINED], "")
         self.first_row = (sheet.start or (0, 0))[0] + position + 2
 
     def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
@@ -310,6 +311,11 @@ def _header(rows: Sequence[layout.Row], name: str) -> tuple[int, list[str]]:
     if width > MOST_COLUMNS:
         raise InputError(f"{name} has {width:,} columns, and the limit is {MOST_COLUMNS:,}.")
     return position, tidy_text(pa.array(layout.column_names(rows, position, width))).to_pylist()
+
+
+def _decimal_mark(rows: Sequence[layout.Row], delimiter: str) -> DecimalMark:
+    fields = islice(chain.from_iterable(row[:2000] for row in rows), 20_000)
+    return find_decimal_mark(pa.array(fields, pa.string()), delimiter)
 
 
 def _cell_text(value: object) -> str:

@@ -15,10 +15,11 @@ import pyarrow.compute as pc
 from factorloom.errors import InputError
 from factorloom.io.tables.files import BATCH_ROWS, Table, reading
 from factorloom.io.tables.numbers import (
+    DecimalMark,
     judge_numbers,
     parse_numbers,
     tidy_text,
-    with_decimal_points,
+    written_plainly,
 )
 
 
@@ -37,7 +38,7 @@ class LoadedTable:
     names: list[str]
     columns: list[pa.Array]
     rows: pd.Index
-    decimal_commas: bool = False
+    decimal_mark: DecimalMark = None
 
     @classmethod
     def read(cls, table: Table) -> "LoadedTable":
@@ -49,7 +50,7 @@ class LoadedTable:
         with reading(table.name):
             columns = list(map(_whole, zip(*(rows.columns for rows in batches), strict=True)))
         rows = pd.Index(numbers, name=table.row_word)
-        read = cls(table.name, table.names, columns, rows, table.decimal_commas)
+        read = cls(table.name, table.names, columns, rows, table.decimal_mark)
         return read.select(
             [at for at, name in enumerate(read.names) if name or read.labels(at).count()]
         )
@@ -107,10 +108,10 @@ class LoadedTable:
         return pd.Series(text, self.rows, name=self.names[position])
 
     def to_text(self) -> pd.DataFrame:
-        """Every column's labels, with decimal points in the columns that hold numbers."""
+        """Every column's labels, written plainly in the columns that hold numbers."""
         columns = list(map(_as_labels, self.columns))
-        for at in np.flatnonzero(self.share_of_numbers() == 1) if self.decimal_commas else ():
-            columns[at] = with_decimal_points(columns[at])
+        for at in np.flatnonzero(self.share_of_numbers() == 1) if self.decimal_mark else ():
+            columns[at] = written_plainly(columns[at], self.decimal_mark)
         arrays = dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns)))
         return pd.DataFrame(arrays, self.rows).set_axis(pd.Index(self.names, dtype=str), axis=1)
 
@@ -119,7 +120,7 @@ class LoadedTable:
         values = np.empty((self.width, len(self)))
         for group, joined in self._groups():
             place = partial(self._place, group)
-            numbers = parse_numbers(joined, place, decimal_commas=self.decimal_commas)
+            numbers = parse_numbers(joined, place, self.decimal_mark)
             values[group] = numbers.reshape(len(group), -1)
         return values.T
 

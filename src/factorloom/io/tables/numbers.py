@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,8 @@ from factorloom.errors import InputError
 
 # These mean "missing" among numbers only. Among labels they are labels.
 MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "-", ".")
+
+DecimalMark = Literal[",", "."] | None
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _COMMAS_GROUP = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
@@ -33,43 +36,47 @@ def tidy_text(text: pa.Array) -> pa.Array:
 
 
 def without_thousands_marks(ids: pa.Array) -> pa.Array:
-    """Ids as they were before a spreadsheet showed 1503 as 1,503."""
-    grouped = pc.match_substring_regex(ids, r"^[1-9]\d{0,2}(,\d{3})+$")
-    return pc.if_else(grouped, pc.replace_substring(ids, ",", ""), ids)
+    """Ids as they were before a spreadsheet showed 1503 as 1,503 or 1.503."""
+    grouped = pc.match_substring_regex(ids, r"^[1-9]\d{0,2}([,. ]\d{3})+$")
+    if not grouped.true_count:
+        return ids
+    return pc.if_else(grouped, pc.replace_substring_regex(ids, r"\D", ""), ids)
 
 
-def writes_decimal_commas(fields: pa.Array, delimiter: str) -> bool:
-    """Whether these fields of a file show that its commas mark decimals, and points thousands."""
-    fields = pc.utf8_trim_whitespace(fields)
+def find_decimal_mark(fields: pa.Array, delimiter: str) -> DecimalMark:
+    """What these fields of a file show to mark decimals. The other mark then groups thousands."""
+    fields = _tidy(fields)
     commas, grouped = _matches(fields, _COMMA_DECIMAL), _matches(fields, _COMMAS_GROUP)
-    points = _matches(fields, _NUMBER) & _contains(fields, ".")
-    if (points & ~_matches(fields, _POINTS_GROUP)).any() or commas.sum() <= points.sum():
-        return False
-    return bool((commas & ~grouped).any() or (delimiter == ";" and not (grouped & ~commas).any()))
+    points = _matches(fields, f"{_NUMBER}|{_COMMAS_GROUP}") & _contains(fields, ".")
+    surely_commas = (commas & ~grouped).any()
+    if (points & ~_matches(fields, _POINTS_GROUP)).any() or (grouped & ~commas).any():
+        return None if surely_commas else "."
+    # A few commas among many points are rather lists, such as the answers 1,2.
+    return "," if commas.sum() > points.sum() and (surely_commas or delimiter == ";") else None
 
 
-def with_decimal_points(text: pa.Array) -> pa.Array:
-    """Numbers such as 1.234,5 as 1234.5."""
-    grouped = pc.match_substring_regex(text, _POINTS_GROUP)
-    text = pc.if_else(grouped, pc.replace_substring(text, ".", ""), text)
-    return pc.replace_substring(text, ",", ".")
+def written_plainly(text: pa.Array, mark: DecimalMark) -> pa.Array:
+    """Numbers with a decimal point, and no marks for thousands."""
+    grouped = pc.match_substring_regex(text, _POINTS_GROUP if mark == "," else _COMMAS_GROUP)
+    text = pc.if_else(grouped, pc.replace_substring(text, "." if mark == "," else ",", ""), text)
+    return pc.replace_substring(text, ",", ".") if mark == "," else text
 
 
 def parse_numbers(
-    values: pa.Array, place: Callable[[int], str], *, decimal_commas: bool = False
+    values: pa.Array, place: Callable[[int], str], mark: DecimalMark = None
 ) -> np.ndarray:
     """The values as floats, with NaN where one is missing. Stored float32 stays float32.
 
-    `place` words a position for an error. Unless the file is known to have `decimal_commas`, the
-    values themselves must show whether a comma marks decimals or thousands.
+    `place` words a position for an error. Unless the file's decimal `mark` is known, the values
+    themselves must show whether a comma marks decimals or thousands.
     """
     numbers = None
-    if not decimal_commas:
+    if mark != ",":
         numbers = _plain_numbers(values)
     elif not _contains(values, ".").any():
         numbers = _plain_numbers(pc.replace_substring(values, ",", "."))
     if numbers is None:
-        numbers = _parse_written(values.cast(pa.large_string()), place, decimal_commas)
+        numbers = _parse_written(values.cast(pa.large_string()), place, mark)
     return numbers.to_numpy(zero_copy_only=False)
 
 
@@ -97,29 +104,24 @@ def _plain_numbers(values: pa.Array) -> pa.Array | None:
         return None
 
 
-def _parse_written(
-    written: pa.Array, place: Callable[[int], str], decimal_commas: bool
-) -> pa.Array:
+def _parse_written(written: pa.Array, place: Callable[[int], str], mark: DecimalMark) -> pa.Array:
     def refuse(wrong: np.ndarray, problem: str) -> None:
         if wrong.any():
             position = int(wrong.argmax())
             raise InputError(f"{place(position)}: {written[position].as_py()!r} {problem}.")
 
     text = _tidy(written)
-    commas = _contains(text, ",")
-    if decimal_commas or commas.any():
-        grouped, decimal = _matches(text, _COMMAS_GROUP), _matches(text, _COMMA_DECIMAL)
-        decimal_points = _contains(text, ".") & ~_matches(text, _POINTS_GROUP)
-        if decimal_commas or (decimal & ~grouped).any():
-            if decimal_points.any() and not decimal_commas:
-                refuse(commas, "has a decimal comma, but other numbers have decimal points")
-            refuse(decimal_points, "is not a number with a decimal comma, as the others are")
-            text = with_decimal_points(text)
+    if mark == "," or _contains(text, ",").any():
+        mark = mark or find_decimal_mark(text, "")
+        commas, grouped = _matches(text, _COMMA_DECIMAL), _matches(text, _COMMAS_GROUP)
+        if mark == ",":
+            points = _matches(text, _NUMBER) & _contains(text, ".") & ~_matches(text, _POINTS_GROUP)
+            refuse(points, "has a decimal point, but other numbers have decimal commas")
         else:
-            refuse(commas & ~grouped, "is not a number")
-            if not ((grouped & ~decimal).any() or decimal_points.any()):
-                refuse(commas, "could have a decimal comma or a thousands mark. Save it without")
-            text = pc.replace_substring(text, ",", "")
+            refuse(commas & ~grouped, "has a decimal comma, but other numbers have decimal points")
+        if mark is None:
+            refuse(commas, "could have a decimal comma or a thousands mark. Save it without")
+        text = written_plainly(text, mark)
     try:
         return text.cast(pa.float64())
     except pa.ArrowInvalid:
