@@ -36,7 +36,8 @@ def measure(size, folder):
         actions["factorloom studies validate"] = command("studies", "validate", table, *options)
     print(f"{len(data.X):,} samples x {data.X.shape[1]:,} features")
     for name, action in actions.items():
-        print(f"{name:28} {best_time(action, repeats=1):6.2f} s", flush=True)
+        repeats = 1 if name.startswith("factorloom") else 2  # the first call imports
+        print(f"{name:28} {best_time(action, repeats):6.2f} s", flush=True)
 
 
 if __name__ == "__main__":

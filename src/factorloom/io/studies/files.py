@@ -101,6 +101,8 @@ def _load(source: Any, layer: str | None) -> list[Any]:
     if hasattr(type(source), "obs_names"):
         return [_from_anndata(source, layer, "The AnnData")]
     if isinstance(source, pd.DataFrame):
+        if source.empty:
+            raise InputError("The table is empty.")
         return [_from_frame(source, "The table")]
     if not isinstance(source, str | PathLike):
         raise InputError(f"Give a path, a DataFrame or an AnnData, not {type(source).__name__}.")

@@ -58,12 +58,9 @@ class LoadedTable:
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, source: str) -> "LoadedTable":
         """A DataFrame's columns. Its index names the rows."""
-        is_float = (frame.dtypes == np.float64).to_numpy()
-        floats = (
-            pa.array(values, from_pandas=True) for values in frame.loc[:, is_float].to_numpy().T
-        )
-        others = (_from_series(column) for _, column in frame.loc[:, ~is_float].items())
-        columns = [next(floats if plain else others) for plain in is_float]
+        codes, kinds = pd.factorize(frame.dtypes)
+        blocks = [_arrays(frame.loc[:, codes == code]) for code in range(len(kinds))]
+        columns = [next(blocks[code]) for code in codes]
         names = [str(name) for name in frame.columns]
         return cls(source, names, columns, frame.index)
 
@@ -150,9 +147,15 @@ class LoadedTable:
         return f"{self.source}, {self.rows.name or 'row'} {self.rows[row]}, column {name!r}"
 
 
-def _from_series(column: pd.Series) -> pa.Array:
-    array = pa.array(column.astype("string") if column.dtype.kind == "O" else column)
-    return _whole([array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array])
+def _arrays(frame: pd.DataFrame) -> Iterator[pa.Array]:
+    """The columns of a frame of one dtype. Plain numbers need no Series made of each."""
+    kind = frame.dtypes.iloc[0]
+    if isinstance(kind, np.dtype) and kind.kind in "iuf":
+        yield from (pa.array(values, from_pandas=True) for values in frame.to_numpy().T)
+        return
+    for _, column in frame.items():
+        array = pa.array(column.astype("string") if kind.kind == "O" else column)
+        yield _whole([array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array])
 
 
 def _whole(chunks: Sequence[pa.Array]) -> pa.Array:
