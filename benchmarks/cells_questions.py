@@ -62,11 +62,15 @@ def genes(seeds):
             )
 
 
-def experiment(seed, n_moved=0, variation=0.0, abundance=False):
+def experiment(seed, n_moved=0, variation=0.0, abundance=False, new_pattern=False):
     """Four samples a side, of 25 cells of 2,000 molecules."""
     random = np.random.default_rng(seed)
     weights, amounts = draw_weights(100, 3, random), random.lognormal(size=100)
-    by_sample = np.repeat([weights, move_genes(weights, np.arange(n_moved), random)], 4, axis=0)
+    moved = move_genes(weights, np.arange(n_moved), random)
+    if new_pattern:
+        weights = np.pad(draw_weights(100, 2, random), [(0, 0), (0, 1)])
+        moved = weights + np.outer(np.arange(100) < n_moved, [0, 0, 1])
+    by_sample = np.repeat([weights, moved], 4, axis=0)
     by_sample *= random.lognormal(0, variation, by_sample.shape)
     by_sample /= by_sample.sum(axis=2, keepdims=True)
     # Genes of one factor rise together, which changes most how well each factor is fitted.
@@ -80,6 +84,7 @@ def groups(seeds):
     cases = {
         "10 genes move": {"n_moved": 10},
         "10 genes move, and samples vary": {"n_moved": 10, "variation": 0.2},
+        "10 genes move to a focus that controls lack": {"n_moved": 10, "new_pattern": True},
         "samples vary": {"variation": 0.3},
         "abundance changes": {"abundance": True},
     }

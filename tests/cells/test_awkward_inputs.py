@@ -167,3 +167,17 @@ def test_a_saved_model_comes_back_whole(
             assert getattr(loaded, name) == value
     assert loaded.log_density(table).equals(model.log_density(table))
     assert loaded.project(table).cells_.equals(model.project(table).cells_)
+
+
+def test_samples_need_genes_in_common_if_only_through_a_third():
+    table = fl.simulate_cells(9, 20, molecules=1000, abundance=np.ones(20)).molecules
+    third, low = table["cell"].cat.codes // 3, table["gene"].cat.codes < 10
+    apart = {"a": table[(third == 0) & low], "b": table[(third == 1) & ~low]}
+    with pytest.raises(fl.InputError, match=r"too few genes in common with '[ab]'"):
+        fl.FISHFactor(3).fit(apart)
+    assert len(fl.FISHFactor(3).fit({**apart, "c": table[third == 2]}).cells_) == 9
+
+
+def test_samples_of_few_molecules_are_not_taken_for_other_panels():
+    table = fl.simulate_cells(3, 5000, molecules=60).molecules
+    assert len(fl.FISHFactor().fit(table.assign(sample=table["cell"])).cells_) == 3

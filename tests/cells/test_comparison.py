@@ -6,8 +6,10 @@ from scipy.stats import kstest, wishart
 
 import factorloom as fl
 from factorloom.cells.experiments import move_genes, shuffle_genes, simulate_samples
+from factorloom.cells.genes.absence import find_absences
 from factorloom.cells.genes.groups import find_units
 from factorloom.cells.genes.moderated import Noise, least_squares, regress, wilks_test
+from factorloom.cells.genes.shifts import Shifts
 from factorloom.cells.simulate import draw_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cells are the unit")
@@ -181,12 +183,40 @@ def test_a_factor_made_of_the_moved_genes_does_not_hide_them():
     assert np.abs(shifts(found.table)[:6]).max(axis=1) == pytest.approx(0.6, abs=0.1)
 
 
-def test_a_pattern_that_only_one_group_has_is_pointed_out():
-    weights = np.tile([1.0, 0], (2, 30, 1))
-    weights[1, :6] = 0.5
-    molecules = simulate_samples(weights, np.ones((2, 30)), 10, patterns=("uniform", "nucleus"))
-    with pytest.warns(UserWarning, match="hardly be told from the rest in group '0'"):
-        fl.FISHFactor(2).fit(molecules).compare(molecules, "sample")
+def with_focus(has_focus):
+    """Eight samples, in some of which six genes have half their molecules in a focus."""
+    two = draw_weights(30, 2, np.random.default_rng(8))
+    weights = np.tile(np.pad(two, [(0, 0), (0, 1)]), (8, 1, 1))
+    weights[np.array(has_focus, bool), :6] += 0, 0, 1
+    weights /= weights.sum(axis=2, keepdims=True)
+    molecules = simulate_samples(weights, np.ones((8, 30)), 4, molecules=4000)
+    return molecules.assign(condition=molecules["sample"] // 4)
+
+
+def test_the_genes_of_a_pattern_that_only_one_group_has_are_called():
+    molecules = with_focus([0] * 4 + [1] * 4)
+    model = fl.FISHFactor(3).fit(molecules)
+    found = model.comparison(molecules, "condition", "sample")
+    assert "factor_3 is absent from group '0'" in found.notes[1]
+    assert called(found.table).tolist() == list(range(6))
+    assert found.table["shift_factor_3"][:6].mean() == pytest.approx(0.5, abs=0.15)
+    assert found.weights.loc["0", "factor_3"][:6].max() < 0.15
+
+
+def test_a_pattern_in_one_sample_is_no_difference_between_groups():
+    molecules = with_focus([0] * 7 + [1])
+    table = fl.FISHFactor(3).fit(molecules).compare(molecules, "condition", "sample")
+    assert len(called(table)) == 0
+
+
+@pytest.mark.parametrize(("n_cells", "is_absent"), [(10, True), (100, False)])
+def test_a_faint_pattern_is_absent_only_if_its_cells_could_show_it(n_cells, is_absent):
+    weights, molecules = np.array([[1.0, 0], [1, 0], [0, 1]]), np.full((3, 2), 1000.0)
+    information = 3000 * np.reshape([0.01, 1], (2, 1, 1))
+    measured = Shifts(np.zeros((3, 2, 1)), None, None, molecules, None, information)
+    absences = find_absences(measured, weights, np.arange(2), np.array([n_cells, 10]))
+    assert absences.absent.tolist() == [[False, is_absent], [False, False]]
+    assert absences.unseen.tolist() == [[False, not is_absent], [False, False]]
 
 
 def test_three_groups_from_a_sheet_with_a_reference_and_a_missing_gene(model, few):

@@ -33,7 +33,7 @@ from factorloom.cells.results.uncertainty import weight_sd
 from factorloom.cells.settings import check_settings
 from factorloom.cells.streaming.backend import open_backend
 from factorloom.cells.streaming.checkpoints import Checkpoints
-from factorloom.cells.streaming.sample import learning_blocks
+from factorloom.cells.streaming.sample import check_panels, learning_blocks
 from factorloom.cells.streaming.store import CellStore
 from factorloom.errors import InputError
 from factorloom.io.molecules.reader import read_molecules
@@ -170,6 +170,8 @@ class FISHFactor(Queries, Questions):
             settings = self.get_params() | {"n_jobs": None, "genes": None, "random_state": seed}
             checkpoints = Checkpoints.open(backend.folder, lambda: (store.fingerprint(), settings))
             geometry, blocks = learning_blocks(store)
+            if self.n_factors != 1:
+                check_panels(store, blocks)
             start, evidence = checkpoints.remember(
                 "start", lambda: self._start(blocks, len(store.genes), seed, backend.run)
             )

@@ -47,7 +47,7 @@ def write_comparison_report(
     section.text(
         "A gene's weights are the shares of its molecules that come from each factor, and its "
         "shifts are a group's weights less the reference's. A change of abundance is no shift. Nor "
-        "is a change that all genes of a factor share: that is a change of the factor itself."
+        "is a new shape that all genes of a factor take: that is a change of the factor itself."
     )
     section.figure(
         lambda figure: plot_shifts(model, found, ax=figure.add_subplot()),

@@ -8,7 +8,6 @@ factor is given back to the others before the groups are compared.
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import nnls
 
 from factorloom.cells.fitting.shared import Shared
@@ -18,8 +17,6 @@ from factorloom.cells.passes.arrays import Floats
 # A factor is a blend if, within most groups, its distance from the nearest is under these shares
 # of its distance across the groups, and of the most distinct factor's.
 SHIFTING, CLOSE = 0.85, 0.2
-# It is faint in a group where its distance is under this share of that across the groups.
-FAINT = 0.15
 
 
 def nearest_blend(covariance: Floats, factor: int, others: Codes) -> tuple[Floats, float]:
@@ -56,9 +53,3 @@ def without_blends(shared: Shared, pooled: Floats, by_group: Floats) -> tuple[Sh
         kept = kept[kept != factor]
         weights[:, kept] += np.outer(weights[:, factor], nearest_blend(pooled, factor, kept)[0])
     return replace(shared, weights=weights).reordered(kept), kept
-
-
-def faint_factors(pooled: Floats, by_group: Floats) -> NDArray[np.bool_]:
-    """(groups, factors): whether the factor can hardly be told from the others in the group."""
-    every = np.arange(len(pooled))
-    return distances(by_group, every) < FAINT * distances(pooled[None], every)

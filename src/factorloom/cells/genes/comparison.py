@@ -7,9 +7,11 @@ from itertools import chain
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from factorloom.cells.fitting.shared import Shared
-from factorloom.cells.genes.blends import faint_factors, without_blends
+from factorloom.cells.genes.absence import Absences, discount, find_absences
+from factorloom.cells.genes.blends import without_blends
 from factorloom.cells.genes.groups import Codes, Units, find_samples, find_units
 from factorloom.cells.genes.moderated import Noise, regress, shrunk_means
 from factorloom.cells.genes.shifts import (
@@ -85,7 +87,8 @@ def compare_groups(
             "unit": units.replicate or "cell",
         }
     )
-    notes, cautions = [*units.notes, *measured.blend_notes()], measured.faint_notes(units)
+    notes = [*units.notes, *measured.blend_notes(), *measured.absence_notes(units)]
+    cautions = measured.unseen_notes(units)
     if units.replicate is None:
         cautions.insert(0, notes.pop(0))
     if untested := table["p_value"].isna().sum():
@@ -124,6 +127,7 @@ class _Measured:
 
     shifts: Shifts
     doubt: Floats
+    absences: Absences
     weights: Floats
     kept: Codes
     factors: pd.Index  # all of the model's
@@ -151,15 +155,27 @@ class _Measured:
             "weights were shared out among those, so that it hides no shift."
         ] * (len(blends) > 0)
 
-    def faint_notes(self, units: Units) -> list[str]:
-        faint = faint_factors(*self.shifts.factor_covariances(units.group))
-        groups = np.compress(faint.any(axis=1), units.groups)
-        factors = self.factors[self.kept][faint.any(axis=0)]
+    def absence_notes(self, units: Units) -> list[str]:
         return [
-            f"Some factors ({', '.join(factors)}) can hardly be told from the rest in group "
-            f"{name_some(groups)}. A pattern may have come or gone with all its genes, which their "
-            "weights cannot show. Test each group's genes for a pattern to see."
-        ] * (len(groups) > 0)
+            f"The pattern of {factor} is absent from group {groups}. Its genes' weights there "
+            "were given to the factors that it copies."
+            for factor, groups in self._named(self.absences.absent, units)
+        ]
+
+    def unseen_notes(self, units: Units) -> list[str]:
+        return [
+            f"The cells of group {groups} have too few molecules to show whether they have the "
+            f"pattern of {factor}. A gene's shift to or from it may be missed."
+            for factor, groups in self._named(self.absences.unseen, units)
+        ]
+
+    def _named(self, marks: NDArray[np.bool_], units: Units) -> list[tuple[str, str]]:
+        """Each factor that is marked in any group, and those groups."""
+        return [
+            (factor, name_some(np.compress(own, units.groups)))
+            for factor, own in zip(self.factors[self.kept], marks.T, strict=True)
+            if own.any()
+        ]
 
 
 def _measure(
@@ -182,8 +198,11 @@ def _measure(
     shared, kept = without_blends(shared, *shifts.factor_covariances(group))
     if len(kept) < len(factors):
         shifts = one_pass(shared)
-    shifts, doubt = anchored(shifts, shared.weights, group)
-    return _Measured(shifts, doubt, shared.weights, kept, factors, store.genes)
+    n_cells = np.bincount(of_cell[of_cell >= 0], minlength=len(group))
+    absences = find_absences(shifts, shared.weights, group, n_cells)
+    shifts = discount(shifts, shared.weights, group, absences)
+    shifts, doubt = anchored(shifts, shared.weights, group, absences.merging())
+    return _Measured(shifts, doubt, absences, shared.weights, kept, factors, store.genes)
 
 
 def _sum_block(

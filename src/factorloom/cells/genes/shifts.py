@@ -127,12 +127,15 @@ def estimate_shifts(parts: Iterable[Sums], n_genes: int, n_units: int, size: int
     return Shifts(values, inverse @ squares @ inverse, fraction, molecules, cells, by_unit)
 
 
-def anchored(shifts: Shifts, weights: Floats, group: Codes) -> tuple[Shifts, Floats]:
+def anchored(
+    shifts: Shifts, weights: Floats, group: Codes, merging: Floats
+) -> tuple[Shifts, Floats]:
     """Take out what a change of the factors themselves would explain.
 
     Factors are fitted afresh to each cell. Where genes have moved, or their abundance differs,
     they come out a little mixed or blurred, and that moves every gene's weights by one linear
-    map. The map is fitted robustly across the genes, as most are taken not to have moved.
+    map. The map is fitted robustly across the genes, as most are taken not to have moved. It
+    acts on the weights times `merging`, so that it cannot explain away a pattern that has gone.
 
     Also returns the *doubt*: the variance (genes, groups) of what may be left of such a change.
     All of a group's units share it, so their scatter cannot show it.
@@ -142,6 +145,7 @@ def anchored(shifts: Shifts, weights: Floats, group: Codes) -> tuple[Shifts, Flo
     by_group, group_precision = pool(shifts.values, precision, np.eye(n_groups)[group])
     overall, total = pool(shifts.values, precision, np.ones((len(group), 1)))
     places = weights + total / (total + ABOUT_FIT**-2) * overall[:, 0] @ contrasts(size + 1)
+    places = places @ merging
 
     def tempered(precision: Floats) -> Floats:
         return precision / (1 + OWN**2 * precision)

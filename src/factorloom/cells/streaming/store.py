@@ -52,6 +52,7 @@ class CellStore:
     ----------
     genes : the genes in use.
     cells : a row for each cell with molecules: what the input says of it.
+    sample_names : what the samples' numbers in a block stand for.
     counts : each cell's molecules of the genes in use.
     dropped : molecules left out, by reason.
     """
@@ -72,7 +73,7 @@ class CellStore:
         gene_totals = pd.Series(by_gene, molecules.gene_names)
         self.genes = _choose_genes(gene_totals, int(np.count_nonzero(by_cell)), selection)
         gene_row = self.genes.get_indexer(molecules.gene_names)
-        self._samples = pd.factorize(self.cells["sample"], use_na_sentinel=False)[0]
+        self._samples, self.sample_names = pd.factorize(self.cells["sample"], use_na_sentinel=False)
         outlines = molecules.outlines
         self._outlines = self._by_cell(None if outlines is None else outlines.cells)
         self._nuclei = self._by_cell(None if outlines is None else outlines.nuclei)
