@@ -9,7 +9,7 @@ import sklearn
 from pandas.testing import assert_frame_equal, assert_series_equal
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import KFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -302,6 +302,40 @@ def test_pipelines(model):
         assert clone(plain).fit(X, outcome, **GIVEN).score(X, outcome, **GIVEN) > 0.9
         folds = KFold(3, shuffle=True, random_state=0)
         assert cross_val_score(plain, X, outcome, cv=folds, params=GIVEN).min() > 0.9
+
+
+def test_labels_given_as_y_are_not_silently_ignored():
+    codes = pd.factorize(STUDY)[0]
+    for labels in (STUDY, list(STUDY), STUDY.astype("category"), pd.Series(codes, X.index)):
+        with pytest.raises(InputError, match="study=labels"):
+            FactorRegression().fit(X, labels)
+    with pytest.warns(UserWarning, match="pass them as study="):
+        FactorRegression(2).fit(X, codes)
+    classifier = make_pipeline(FactorRegression(2), LogisticRegression()).fit(X, STUDY)
+    assert any("given as y" in note for note in classifier[0].notes_)
+    assert FactorRegression(3).fit(X, STUDY, **GIVEN).studies_ == list(STUDY.unique())
+    assert FactorRegression(2).fit(X, DATA.scores.factor_1).studies_ == ["all"]
+
+
+@pytest.mark.parametrize(
+    "as_dates",
+    [
+        lambda dates: dates,
+        lambda dates: dates.astype("datetime64[s]"),
+        lambda dates: dates.dt.date,
+        lambda dates: dates.dt.tz_localize("UTC"),
+        lambda dates: dates - dates.min(),
+    ],
+)
+def test_a_date_is_a_number_of_days(as_dates):
+    days = pd.Series(np.arange(240) % 12 * 30, X.index, name="drawn")
+    dates = pd.Timestamp("2020-01-01") + pd.to_timedelta(days, "D")
+    table = X.add(0.01 * days, axis=0)
+    wanted = FactorRegression(3, 1).fit(table, study=STUDY, covariates=days)
+    found = FactorRegression(3, 1).fit(table, study=STUDY, covariates=as_dates(dates))
+    assert_frame_equal(found.coef_, wanted.coef_)
+    later = found.score(table, study=STUDY, covariates=as_dates(dates) + pd.Timedelta(days=7))
+    assert later == pytest.approx(wanted.score(table, study=STUDY, covariates=days + 7))
 
 
 def test_a_column_name_is_not_taken_for_the_label_of_one_study():

@@ -29,13 +29,21 @@ def slab_density(phi, slab, non_local):
     return stats.norm.pdf(phi, scale=np.sqrt(slab)) * (phi**2 / slab if non_local else 1)
 
 
-@given(st.floats(0.5, 200), st.floats(-1.5, 1.5), st.floats(0.05, 1), st.booleans())
-def test_slab_moments_agree_with_integration(precision, estimate, slab, non_local):
+@given(
+    st.floats(0.5, 200), st.floats(-1.5, 1.5), st.floats(0.05, 1), st.floats(0.01, 1), st.booleans()
+)
+def test_a_loadings_posterior_agrees_with_integration(precision, estimate, slab, rate, non_local):
     target = precision * estimate
     weight = np.exp(target * GRID - precision * GRID**2 / 2) * slab_density(GRID, slab, non_local)
-    mass, first, second = (integrate.simpson(weight * GRID**k, x=GRID) for k in range(3))
-    found = priors.slab_posterior(precision, target, slab, non_local)
-    np.testing.assert_allclose(found, [np.log(mass), first / mass, second / mass], atol=1e-7)
+    moments = rate * np.array([integrate.simpson(weight * GRID**k, x=GRID) for k in range(3)])
+    evidence = 1 - rate + moments[0]
+    posterior = priors.LoadingPosterior(
+        np.array([[precision]]), np.array([slab]), np.array([rate]), non_local
+    )
+    mean = posterior.update(0, np.array([target]))
+    found = np.r_[posterior.inclusion[0], mean, posterior.second_moments()[0]]
+    np.testing.assert_allclose(found, moments / evidence, atol=1e-7)
+    assert posterior.log_evidence()[0] == pytest.approx(np.log(evidence), abs=1e-7)
 
 
 @given(st.floats(0.5, 200), st.floats(0.01, 1.5), st.floats(0.01, 1), st.booleans(), st.booleans())

@@ -69,6 +69,13 @@ def study_labels(study: Any, samples: pd.Index, *, by_label: bool = True) -> pd.
     return labels.rename("study" if labels.name is None else labels.name)
 
 
+def looks_like_labels(values: Any) -> bool:
+    """Whether a vector sorts the samples into a few groups, by text or by whole numbers."""
+    distinct = pd.Series(np.asarray(values).ravel()).infer_objects().dropna().drop_duplicates()
+    is_whole = distinct.dtype.kind != "f" or (distinct % 1 == 0).all()
+    return bool(is_whole) and 1 < len(distinct) <= np.asarray(values).size / 2
+
+
 def covariate_table(
     covariates: Any, samples: pd.Index, *, by_label: bool = True, names: list[str] | None = None
 ) -> pd.DataFrame:
@@ -78,7 +85,6 @@ def covariate_table(
     """
     if covariates is None:
         return pd.DataFrame(index=samples)
-    labelled = isinstance(covariates, pd.Series | pd.DataFrame)
     if isinstance(covariates, str):
         raise InputError(f"covariates takes the values, such as sheet[[{covariates!r}]].")
     table = pd.DataFrame(covariates).infer_objects()
@@ -90,7 +96,8 @@ def covariate_table(
     if table.columns.has_duplicates:
         twice = table.columns[table.columns.duplicated()].unique()
         raise InputError(f"Covariate {name_some(twice)} is given twice. Keep one.")
-    match = match_rows if by_label and labelled else _in_order
+    labelled = by_label and isinstance(covariates, pd.Series | pd.DataFrame)
+    match = match_rows if labelled else _in_order
     return match(table, samples, "covariates")
 
 
@@ -114,8 +121,8 @@ def distinct_labels(labels: pd.Series) -> tuple[np.ndarray, list[Any]]:
 class Design:
     """How covariates become numeric columns.
 
-    `levels` maps each covariate to None, if it is a number or a boolean, or else to its levels.
-    The first level is the reference, and each other gets a 0/1 column named `covariate[level]`.
+    `levels` maps each covariate to None, if it is a number, a boolean or a date, or else to its
+    levels. The first is the reference, and each other gets a 0/1 column named `covariate[level]`.
     """
 
     levels: dict[str, list[str] | None]
@@ -129,7 +136,7 @@ class Design:
                 raise InputError(
                     f"Covariate {name!r} has the same value in every sample. Leave it out."
                 )
-            if pd.api.types.is_numeric_dtype(column):
+            if pd.api.types.is_numeric_dtype(_dates_as_days(column)):
                 levels[name] = None
                 continue
             found = [label_text(level) for level in distinct_labels(column)[1]]
@@ -208,8 +215,16 @@ def _whole(column: pd.Series) -> pd.Series:
     return column
 
 
+def _dates_as_days(column: pd.Series) -> pd.Series:
+    """Dates as days since 1970, durations as days, and any other column as it is."""
+    if pd.api.types.infer_dtype(column) in ("date", "datetime", "datetime64"):
+        column = pd.to_datetime(column, utc=True) - pd.Timestamp(0, tz="UTC")
+    return column / pd.Timedelta(days=1) if column.dtype.kind == "m" else column
+
+
 def _numbers(column: pd.Series) -> np.ndarray:
-    numbers = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
+    numbers = pd.to_numeric(_dates_as_days(column), errors="coerce")
+    numbers = numbers.to_numpy(float, na_value=np.nan)
     if (bad := ~np.isfinite(numbers)).any():
         raise InputError(
             f"Covariate {column.name!r} must be a finite number, but is "

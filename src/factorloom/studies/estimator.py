@@ -1,4 +1,4 @@
-"""The FactorRegression estimator: labels, units and checks around the engine."""
+"""The FactorRegression estimator: its settings, and the calls that users make."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -15,20 +15,23 @@ from sklearn.utils.validation import check_is_fitted
 
 from factorloom.blas import limit_blas
 from factorloom.errors import InputError, name_some
-from factorloom.studies import prediction, storage, summaries
-from factorloom.studies.design import Design
-from factorloom.studies.engine.blocks import Data, prepare, screen
+from factorloom.studies import notes, prediction, storage
+from factorloom.studies.design import looks_like_labels
 from factorloom.studies.engine.priors import SPIKE_VARIANCE
-from factorloom.studies.engine.solve import Solution, effect_errors, solve
-from factorloom.studies.engine.state import SHARED
-from factorloom.studies.prediction import factor_table
+from factorloom.studies.engine.solve import solve
+from factorloom.studies.results import Results
 from factorloom.studies.samples import Samples
-from factorloom.studies.settings import check_choice, check_settings, rank_bounds
+from factorloom.studies.settings import check_choice, check_settings, engine_settings, rank_bounds
+from factorloom.studies.training import Training
 
 _ROUTED = {"study": True, "covariates": True}
+_LABELS_AS_Y = (
+    "The labels given as y were not used, and all samples were fitted as one study. "
+    "If they are studies, pass them as study=."
+)
 
 
-class FactorRegression(TransformerMixin, BaseEstimator):
+class FactorRegression(Results, TransformerMixin, BaseEstimator):
     """Sparse factor regression for one study or several.
 
     A sample of study s is ``theta v + mean_s + Phi f + Lambda_s l + e``: the effect of its
@@ -61,7 +64,7 @@ class FactorRegression(TransformerMixin, BaseEstimator):
     max_iter : int
         The most passes for one set of columns.
     random_state : int, RandomState or None
-        Seeds the singular vectors that start the fit.
+        Seeds the singular vectors that start the fit, where a table is too large for exact ones.
 
     Attributes
     ----------
@@ -154,115 +157,55 @@ class FactorRegression(TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None, *, study: Any = None, covariates: Any = None) -> Self:
         """Fit to a samples-by-features table.
 
-        `study` holds a label for each sample, and `covariates` a row of numbers, booleans or
-        text. Both are matched to a DataFrame by their index. `y` is ignored.
+        `study` holds a label for each sample, and `covariates` a row of numbers, booleans, dates
+        or text. Both are matched to a DataFrame by their index. `y` is for scikit-learn's
+        pipelines and is not used, so labels given there with no `study` are taken for a slip.
         """
         check_settings(self)
         samples = Samples.read(X, study, covariates, least=3)
+        if study is None and y is not None and looks_like_labels(y):
+            _question_labels(y)
         # On small products, threads that share a busy machine are many times slower than one.
         is_large = samples.values.size > 5e6 and len(samples.features) > 500
         with nullcontext() if is_large else limit_blas():
-            self._fit(samples)
-        suspicions = summaries.input_notes(samples.values, samples.features)
+            self._fit_parameters(samples)
+            self.scores_, likelihoods = prediction.condition(self, samples)
+        self.log_likelihood_ = float(likelihoods.sum())
+        self.metadata_ = {}
+        suspicions = notes.input_notes(samples.values, samples.features)
         self.notes_[:0] = suspicions
         for note in suspicions:
             warnings.warn(note, stacklevel=2)
         if not self.converged_:
-            self.notes_.append(f"The fit had not converged after {self.n_iter_:,} passes.")
             warnings.warn(f"{self.notes_[-1]} Raise max_iter.", ConvergenceWarning, stacklevel=2)
         return self
 
-    def _fit(self, samples: Samples) -> None:
-        groups = samples.groups()
-        design = Design.learn(samples.covariates)
-        encoded = design.encode(samples.covariates)
-        design.check_confounding(encoded, samples.study if len(groups) > 1 else None)
-        centre, spread = encoded.mean(axis=0), encoded.std(axis=0)
-        standard = np.column_stack([np.ones(len(encoded)), (encoded - centre) / spread])
-
-        every = np.arange(len(samples.features))
-        tables = [samples.take(rows, every) for rows in groups.values()]
-        reasons = screen(tables, encoded.shape[1])
-        kept = reasons == ""
-        dropped_means = np.array([_means(table[:, ~kept]) for table in tables]).T
-        if not kept.all():
-            tables = [tables.pop(0).compress(kept, axis=1) for _ in groups]
-        data = prepare(tables, [standard[rows] for rows in groups.values()])
-        del tables
+    def _fit_parameters(self, samples: Samples) -> None:
+        training, studies = Training.of(samples), list(samples.groups)
+        ranks = rank_bounds(self, training.data, studies)
         seed = check_random_state(self.random_state).randint(2**31)
-        solution = solve(self, data, rank_bounds(self, data, list(groups)), seed)
+        solution = solve(training.data, ranks, engine_settings(self), seed)
+        self._label_inputs(samples, training)
+        self._label_solution(training, solution)
+        dropped = self.dropped_features_.index
+        self.notes_ = notes.fit_notes(training.data, solution, studies, dropped)
 
-        self.design_ = design
-        self.studies_ = list(groups)
-        self.features_ = samples.features
-        self.n_features_in_ = len(samples.features)
-        self.__dict__.pop("feature_names_in_", None)
-        if samples.labelled and all(isinstance(name, str) for name in samples.features):
-            self.feature_names_in_ = samples.features.to_numpy(dtype=object)
-        self.labelled_ = samples.labelled
-        self.dropped_features_ = pd.Series(reasons[~kept], samples.features[~kept], name="reason")
-        self._label_results(data, solution, samples.features[kept], centre, spread)
-        self.dropped_means_ = pd.DataFrame(
-            dropped_means, self.dropped_features_.index, self.study_sizes_.index
-        )
-        self.notes_: list[str] = []
-        if not kept.all():
-            self.notes_.append(
-                f"{(~kept).sum():,} feature(s) were set aside, as they do not vary or have too "
-                f"few values: {name_some(self.dropped_features_.index)}."
-            )
-        self.notes_ += summaries.fit_notes(data, solution, self.studies_)
-        del data
-        self.metadata_: dict[str, Any] = {}
-        self.scores_, likelihoods = prediction.condition(self, samples)
-        self.log_likelihood_ = float(likelihoods.sum())
-
-    def _label_results(
-        self,
-        data: Data,
-        solution: Solution,
-        features: pd.Index,
-        centre: np.ndarray,
-        spread: np.ndarray,
-    ) -> None:
-        studies = pd.Index(self.studies_, name="study")
-
-        def split(values: np.ndarray) -> tuple[pd.DataFrame, dict[Any, pd.DataFrame]]:
-            shared, *own = (
-                factor_table(values[solution.owner == group].T, features)
-                for group in range(SHARED, len(studies))
-            )
-            return shared, dict(zip(self.studies_, own, strict=True))
-
-        self.loadings_, self.specific_loadings_ = split(solution.loadings)
-        self.loadings_sd_, self.specific_loadings_sd_ = split(solution.loadings_sd)
-        self.inclusion_, self.specific_inclusion_ = split(solution.inclusion)
-        self.n_factors_ = self.loadings_.shape[1]
-        self.n_specific_ = {name: own.shape[1] for name, own in self.specific_loadings_.items()}
-        self.n_nonzero_loadings_ = int((solution.inclusion > 0.5).sum())
-        effects = solution.coefficients[0, 1:].T / spread
-        self.coef_ = pd.DataFrame(effects, features, self.design_.columns)
-        errors, freedom = effect_errors(data)
-        self.covariate_effects_ = summaries.effect_table(self.coef_, errors / spread, freedom)
-        means = solution.coefficients[:, 0] - effects @ centre
-        self.study_means_ = pd.DataFrame(means.T, features, studies)
-        self.covariate_means_ = pd.Series(centre, self.coef_.columns)
-        self.noise_variance_ = pd.DataFrame(solution.noise.T, features, studies)
-        self.noise_shrinkage_ = solution.pull
-        self.study_sizes_ = pd.Series(data.sizes, studies, name="samples")
-        by_source, by_factor = summaries.variance_shares(data, solution)
-        sources = ["covariates", "shared", "specific", "noise"]
-        self.variance_explained_ = pd.DataFrame(by_source, studies, sources)
-        self.factor_variance_ = factor_table(by_factor, studies)
-        self.converged_, self.n_iter_ = solution.converged, solution.n_passes
-        self.objective_trace_ = solution.trace[:, 0]
-        self.n_columns_trace_ = solution.trace[:, 1].astype(int)
+    def _read(self, X: Any, study: Any, covariates: Any) -> Samples:
+        check_is_fitted(self)
+        study = prediction.only_study(self) if study is None else study
+        return Samples.read(X, study, covariates, least=1, names=list(self.design_.levels))
 
     def fit_transform(
         self, X: Any, y: Any = None, *, study: Any = None, covariates: Any = None
     ) -> pd.DataFrame:
-        """Fit, and return the training samples' scores on the shared factors."""
-        return self.fit(X, study=study, covariates=covariates).scores_.copy()
+        """Fit, and return the training samples' scores on the shared factors.
+
+        A pipeline passes its classes as `y`, so labels there earn only a line in `notes_`.
+        """
+        self.fit(X, study=study, covariates=covariates)
+        if study is None and y is not None and looks_like_labels(y):
+            self.notes_.append(_LABELS_AS_Y)
+        return self.scores_.copy()
 
     def transform(
         self, X: Any, *, study: Any = None, covariates: Any = None, method: str = "regression"
@@ -272,27 +215,18 @@ class FactorRegression(TransformerMixin, BaseEstimator):
         Here and in the other methods, features are matched by name and an absent one is missing.
         A study that the fit did not see has its mean and noise estimated from its rows in `X`.
         """
-        check_choice("method", method, ("regression", "bartlett"))
-        return prediction.condition(
-            self, prediction.read_samples(self, X, study, covariates), method == "bartlett"
-        )[0]
+        return prediction.condition(self, self._read(X, study, covariates), _is_bartlett(method))[0]
 
     def specific_scores(
         self, X: Any, *, study: Any = None, covariates: Any = None, method: str = "regression"
     ) -> dict[Any, pd.DataFrame]:
         """For each study in `X`, its samples' scores on its own factors."""
-        check_choice("method", method, ("regression", "bartlett"))
-        samples = prediction.read_samples(self, X, study, covariates)
-        found: dict[Any, list[pd.DataFrame]] = {}
-        for label, rows, gaussian, values, encoded in prediction.parts(self, samples):
-            scores, _ = gaussian.condition(gaussian.residual(values, encoded), method == "bartlett")
-            own = factor_table(scores[:, self.n_factors_ :], samples.index[rows])
-            found.setdefault(label, []).append(own)
-        return {label: pd.concat(parts) for label, parts in found.items()}
+        samples = self._read(X, study, covariates)
+        return prediction.specific_scores(self, samples, _is_bartlett(method))
 
     def score_samples(self, X: Any, *, study: Any = None, covariates: Any = None) -> pd.Series:
         """The log-likelihood of each row's observed values, in the table's units."""
-        return prediction.condition(self, prediction.read_samples(self, X, study, covariates))[1]
+        return prediction.condition(self, self._read(X, study, covariates))[1]
 
     def score(self, X: Any, y: Any = None, *, study: Any = None, covariates: Any = None) -> float:
         """The mean log-likelihood of the rows."""
@@ -300,7 +234,7 @@ class FactorRegression(TransformerMixin, BaseEstimator):
 
     def impute(self, X: Any, *, study: Any = None, covariates: Any = None) -> pd.DataFrame:
         """`X` with each missing value replaced by its expectation, given the rest of its row."""
-        samples = prediction.read_samples(self, X, study, covariates)
+        samples = self._read(X, study, covariates)
         result = prediction.impute(self, samples)
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
@@ -321,29 +255,16 @@ class FactorRegression(TransformerMixin, BaseEstimator):
         covariate is set to its training mean. Missing values stay missing, and columns that the
         model does not cover stay as they are.
         """
-        samples = prediction.read_samples(self, X, study, covariates)
+        samples = self._read(X, study, covariates)
         names = [remove] if isinstance(remove, str) else list(() if remove is None else remove)
-        sources, columns = self.design_.sources, self.design_.columns
-        if unknown := [name for name in names if name not in sources + columns]:
-            raise InputError(
-                f"Cannot remove {name_some(unknown)}: the model's covariates are "
-                f"{name_some(self.design_.levels) or 'none'}."
-            )
-        removed = np.isin(sources, names) | np.isin(columns, names)
-        result = prediction.correct(self, samples, removed, keep_specific, keep_noise)
+        result = prediction.correct(self, samples, names, keep_specific, keep_noise)
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
     def covariance(self, study: Any = None) -> pd.DataFrame:
         """A study's covariance given the covariates, features x features."""
         check_is_fitted(self)
-        gaussian = prediction.study_gaussian(
-            self,
-            prediction.only_study(
-                self,
-            )
-            if study is None
-            else study,
-        )
+        study = prediction.only_study(self) if study is None else study
+        gaussian = prediction.study_gaussian(self, study)
         if gaussian is None:
             raise InputError(f"There is no study {study!r} among {name_some(self.studies_)}.")
         matrix = gaussian.loadings.T @ gaussian.loadings
@@ -377,7 +298,16 @@ class FactorRegression(TransformerMixin, BaseEstimator):
         return tags
 
 
-def _means(table: np.ndarray) -> np.ndarray:
-    """Column means of the observed values: exact for a constant, and missing if there are none."""
-    lowest = np.fmin.reduce(table)
-    return lowest + np.nansum(table - lowest, axis=0) / (~np.isnan(table)).sum(axis=0).clip(1)
+def _is_bartlett(method: str) -> bool:
+    check_choice("method", method, ("regression", "bartlett"))
+    return method == "bartlett"
+
+
+def _question_labels(y: Any) -> None:
+    """Refuse labels given as y. scikit-learn's own tools pass bare numbers, so those only warn."""
+    if isinstance(y, pd.Series | pd.DataFrame) or isinstance(np.asarray(y).flat[0], str):
+        raise InputError(
+            "fit does not use y, but was given labels there. Pass the studies as "
+            "fit(X, study=labels), or leave y out if the samples are all of one study."
+        )
+    warnings.warn(_LABELS_AS_Y, stacklevel=3)

@@ -22,7 +22,7 @@ class StudyGaussian:
     def residual(self, values: np.ndarray, covariates: np.ndarray) -> np.ndarray:
         residual = values - self.mean
         if len(self.effects):
-            residual -= covariates @ self.effects
+            residual -= np.dot(covariates, self.effects)
         return residual
 
     def condition(

@@ -1,25 +1,21 @@
 """Applying a fitted model to a table, a study and a chunk of rows at a time."""
 
-from collections.abc import Iterator
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import check_is_fitted
 
 from factorloom.errors import InputError, name_some
 from factorloom.studies.design import label_text
 from factorloom.studies.engine.blocks import TINY_STUDY
 from factorloom.studies.engine.least_squares import row_chunks
 from factorloom.studies.gaussian import StudyGaussian
+from factorloom.studies.results import Results, factor_table
 from factorloom.studies.samples import Samples
 
-if TYPE_CHECKING:
-    from factorloom.studies.estimator import FactorRegression
 
-
-def only_study(model: "FactorRegression") -> Any:
+def only_study(model: Results) -> Any:
     if len(model.studies_) > 1:
         raise InputError(
             f"The model was fitted to several studies ({name_some(model.studies_)}), so pass "
@@ -29,23 +25,7 @@ def only_study(model: "FactorRegression") -> Any:
     return model.studies_[0]
 
 
-def read_samples(model: "FactorRegression", X: Any, study: Any, covariates: Any) -> Samples:
-    check_is_fitted(model)
-    names = list(model.design_.levels)
-    return Samples.read(
-        X,
-        only_study(
-            model,
-        )
-        if study is None
-        else study,
-        covariates,
-        1,
-        names,
-    )
-
-
-def feature_positions(model: "FactorRegression", samples: Samples) -> np.ndarray:
+def _feature_positions(model: Results, samples: Samples) -> np.ndarray:
     """Where each fitted feature is among the samples' columns, or -1."""
     fitted = model.loadings_.index
     positions = _locate(model, samples, fitted)
@@ -58,7 +38,7 @@ def feature_positions(model: "FactorRegression", samples: Samples) -> np.ndarray
     return positions
 
 
-def _locate(model: "FactorRegression", samples: Samples, features: pd.Index) -> np.ndarray:
+def _locate(model: Results, samples: Samples, features: pd.Index) -> np.ndarray:
     if samples.labelled and model.labelled_:
         return samples.positions(features)
     if len(samples.features) != model.n_features_in_:
@@ -69,11 +49,13 @@ def _locate(model: "FactorRegression", samples: Samples, features: pd.Index) -> 
     return model.features_.get_indexer(features)
 
 
-def study_gaussian(model: "FactorRegression", study: Any) -> StudyGaussian | None:
-    texts = [label_text(known) for known in model.studies_]
-    if label_text(study) not in texts:
+def _study_numbers(model: Results) -> dict[str, int]:
+    return {label_text(label): number for number, label in enumerate(model.studies_)}
+
+
+def study_gaussian(model: Results, study: Any) -> StudyGaussian | None:
+    if (s := _study_numbers(model).get(label_text(study))) is None:
         return None
-    s = texts.index(label_text(study))
     own = model.specific_loadings_[model.studies_[s]]
     return StudyGaussian(
         model.study_means_.to_numpy()[:, s].copy(),
@@ -83,7 +65,7 @@ def study_gaussian(model: "FactorRegression", study: Any) -> StudyGaussian | Non
     )
 
 
-def average_study(model: "FactorRegression") -> StudyGaussian:
+def _average_study(model: Results) -> StudyGaussian:
     """The average study, with no factors of its own."""
     weights = model.study_sizes_.to_numpy() / model.study_sizes_.sum()
     return StudyGaussian(
@@ -94,12 +76,13 @@ def average_study(model: "FactorRegression") -> StudyGaussian:
     )
 
 
-def parts(
-    model: "FactorRegression", samples: Samples
+def _parts(
+    model: Results, samples: Samples
 ) -> Iterator[tuple[Any, np.ndarray, StudyGaussian, np.ndarray, np.ndarray]]:
     """Chunks of one study's rows: label, row numbers, distribution, values and covariates."""
-    positions, encoded = feature_positions(model, samples), model.design_.encode(samples.covariates)
-    for label, rows in samples.groups().items():
+    positions = _feature_positions(model, samples)
+    encoded = model.design_.encode(samples.covariates)
+    for label, rows in samples.groups.items():
         gaussian = study_gaussian(model, label)
         if gaussian is None:
             if len(rows) <= TINY_STUDY:
@@ -109,20 +92,19 @@ def parts(
                     f"Give at least {TINY_STUDY + 1} together, or use a known study's label."
                 )
             values = samples.take(rows, positions)
-            gaussian = average_study(
-                model,
-            ).adapted(values, encoded[rows], model.noise_shrinkage_)
+            gaussian = _average_study(model).adapted(values, encoded[rows], model.noise_shrinkage_)
         for chunk in row_chunks(len(rows), len(positions)):
             part = rows[chunk]
             yield label, part, gaussian, samples.take(part, positions), encoded[part]
 
 
 def condition(
-    model: "FactorRegression", samples: Samples, bartlett: bool = False
+    model: Results, samples: Samples, bartlett: bool = False
 ) -> tuple[pd.DataFrame, pd.Series]:
+    """Each row's scores on the shared factors, and its log-likelihood."""
     shared = np.empty((len(samples.index), model.n_factors_))
     likelihoods = np.empty(len(shared))
-    for _, rows, gaussian, values, encoded in parts(model, samples):
+    for _, rows, gaussian, values, encoded in _parts(model, samples):
         residual = gaussian.residual(values, encoded)
         scores, likelihoods[rows] = gaussian.condition(residual, bartlett)
         shared[rows] = scores[:, : model.n_factors_]
@@ -130,10 +112,19 @@ def condition(
     return factor_table(shared, samples.index), named
 
 
-def impute(model: "FactorRegression", samples: Samples) -> np.ndarray:
-    result, positions = samples.values.astype(float), feature_positions(model, samples)
+def specific_scores(model: Results, samples: Samples, bartlett: bool) -> dict[Any, pd.DataFrame]:
+    found: dict[Any, list[pd.DataFrame]] = {}
+    for label, rows, gaussian, values, encoded in _parts(model, samples):
+        scores, _ = gaussian.condition(gaussian.residual(values, encoded), bartlett)
+        own = factor_table(scores[:, model.n_factors_ :], samples.index[rows])
+        found.setdefault(label, []).append(own)
+    return {label: pd.concat(chunks) for label, chunks in found.items()}
+
+
+def impute(model: Results, samples: Samples) -> np.ndarray:
+    result, positions = samples.values.astype(float), _feature_positions(model, samples)
     present = positions >= 0
-    for _, rows, gaussian, values, encoded in parts(model, samples):
+    for _, rows, gaussian, values, encoded in _parts(model, samples):
         scores, _ = gaussian.condition(gaussian.residual(values, encoded))
         expected = gaussian.mean + encoded @ gaussian.effects + scores @ gaussian.loadings
         filled = np.where(np.isnan(values), expected, values)
@@ -144,17 +135,23 @@ def impute(model: "FactorRegression", samples: Samples) -> np.ndarray:
 
 
 def correct(
-    model: "FactorRegression",
+    model: Results,
     samples: Samples,
-    removed: np.ndarray,
+    remove: Sequence[str],
     keep_specific: bool,
     keep_noise: bool,
 ) -> np.ndarray:
-    """`removed` marks the encoded covariates to take out along with the study."""
-    average, kept = average_study(model), slice(None if keep_specific else model.n_factors_)
-    result, positions = samples.values.astype(float), feature_positions(model, samples)
+    sources, columns = model.design_.sources, model.design_.columns
+    if unknown := [name for name in remove if name not in sources + columns]:
+        raise InputError(
+            f"Cannot remove {name_some(unknown)}: the model's covariates are "
+            f"{name_some(model.design_.levels) or 'none'}."
+        )
+    removed = np.isin(sources, remove) | np.isin(columns, remove)
+    average, kept = _average_study(model), slice(None if keep_specific else model.n_factors_)
+    result, positions = samples.values.astype(float), _feature_positions(model, samples)
     present = positions >= 0
-    for _, rows, gaussian, values, encoded in parts(model, samples):
+    for _, rows, gaussian, values, encoded in _parts(model, samples):
         rebuilt = gaussian.residual(values, encoded)
         scores, _ = gaussian.condition(rebuilt)
         rebuilt -= scores @ gaussian.loadings
@@ -169,7 +166,7 @@ def correct(
 
 
 def _dropped_features(
-    model: "FactorRegression", samples: Samples
+    model: Results, samples: Samples
 ) -> Iterator[tuple[tuple[np.ndarray, ...], np.ndarray, np.ndarray]]:
     """A feature that was set aside still has means. For each study: its cells in such features,
     its means, and the overall ones."""
@@ -181,20 +178,11 @@ def _dropped_features(
     lowest = table.min(axis=1)
     above, weights = table.sub(lowest, axis=0), model.study_sizes_.to_numpy()
     overall = lowest + (above * weights).sum(axis=1) / (above.notna() * weights).sum(axis=1)
-    known = {label_text(label): s for s, label in enumerate(model.studies_)}
-    for label, rows in samples.groups().items():
+    known = _study_numbers(model)
+    for label, rows in samples.groups.items():
         cells = np.ix_(rows, positions)
         if label_text(label) in known:
             means = table.iloc[:, known[label_text(label)]]
         else:
             means = pd.DataFrame(samples.values[cells], columns=table.index).mean()
         yield cells, means.fillna(overall).to_numpy(), overall.to_numpy()
-
-
-def factor_table(values: np.ndarray, index: pd.Index) -> pd.DataFrame:
-    return pd.DataFrame(values, index, _factor_names(values.shape[1]).view())
-
-
-@cache
-def _factor_names(count: int) -> pd.Index:
-    return pd.Index([f"factor_{k + 1}" for k in range(count)], dtype=str)

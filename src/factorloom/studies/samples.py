@@ -1,6 +1,7 @@
 """A samples-by-features table with its study labels and covariates, checked and aligned."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Samples:
     def read(
         cls, X: Any, study: Any, covariates: Any, least: int, names: list[str] | None = None
     ) -> "Samples":
+        """`least` is the fewest samples allowed, and `names` are for covariates that have none."""
         if isinstance(X, pd.Series):
             X = X.to_frame().T.infer_objects()
         labelled = isinstance(X, pd.DataFrame)
@@ -62,6 +64,7 @@ class Samples:
             covariate_table(covariates, index, by_label=labelled, names=names),
         )  # fmt: skip
 
+    @cached_property
     def groups(self) -> dict[Any, np.ndarray]:
         """The row numbers of each study, in sorted order of the labels."""
         codes, labels = distinct_labels(self.study)

@@ -1,4 +1,4 @@
-"""Checking a model's settings, and turning them into a fit."""
+"""Checking a model's settings, and turning them into the engine's."""
 
 from collections.abc import Mapping
 from numbers import Integral, Real
@@ -10,7 +10,9 @@ from factorloom.errors import InputError, name_some
 from factorloom.studies.design import label_text
 from factorloom.studies.engine import priors
 from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.point_estimates import Hyperparameters
 from factorloom.studies.engine.search import Ranks
+from factorloom.studies.engine.solve import Settings
 
 if TYPE_CHECKING:
     from factorloom.studies.estimator import FactorRegression
@@ -21,9 +23,8 @@ CHOICES = {
     "criterion": ("bic", "aic"),
 }
 POSITIVE = (
-    "tol", "loading_tol", "max_iter", "max_factors",
-    "spike_variance", "inclusion_a", "inclusion_b", "noise_df",
-    "noise_scale", "coef_variance",
+    "tol", "loading_tol", "max_iter", "max_factors", "spike_variance", "inclusion_a",
+    "inclusion_b", "noise_df", "noise_scale", "coef_variance",
 )  # fmt: skip
 
 
@@ -41,8 +42,17 @@ def check_settings(model: "FactorRegression") -> None:
             raise InputError(f"{name} must be a positive number, not {value!r}.")
 
 
-def slab_variance(model: "FactorRegression") -> float:
-    return model.slab_variance or priors.SLAB_VARIANCE.get(model.prior, 1.0)
+def engine_settings(model: "FactorRegression") -> Settings:
+    # The flat prior has no slab, so any variance serves.
+    slab_variance = model.slab_variance or priors.SLAB_VARIANCE.get(model.prior, 1.0)
+    hyperparameters = Hyperparameters(
+        model.spike_variance, slab_variance, model.inclusion_a, model.inclusion_b,
+        model.noise_df, model.noise_scale, model.coef_variance,
+    )  # fmt: skip
+    return Settings(
+        model.prior, model.inference, model.criterion, hyperparameters,
+        model.tol, model.loading_tol, int(model.max_iter),
+    )  # fmt: skip
 
 
 def rank_bounds(model: "FactorRegression", data: Data, studies: list[Any]) -> Ranks:

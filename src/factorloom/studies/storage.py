@@ -5,8 +5,6 @@ from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
-
 from factorloom.errors import InputError
 from factorloom.studies.design import Design, label_text
 
@@ -18,9 +16,8 @@ Model = TypeVar("Model", bound="FactorRegression")
 KIND = "FactorRegression"
 # Each is an attribute, less its final underscore. Released files hold these names for good.
 RESULTS = (
-    "features", "labelled", "n_features_in", "dropped_features", "dropped_means",
-    "n_factors", "loadings",
-    "loadings_sd", "inclusion", "n_nonzero_loadings", "coef", "covariate_effects",
+    "features", "labelled", "n_features_in", "dropped_features", "dropped_means", "n_factors",
+    "loadings", "loadings_sd", "inclusion", "n_nonzero_loadings", "coef", "covariate_effects",
     "covariate_means", "study_means", "study_sizes", "noise_variance", "noise_shrinkage",
     "variance_explained", "factor_variance", "scores", "log_likelihood", "objective_trace",
     "n_columns_trace", "converged", "n_iter", "notes", "metadata",
@@ -68,8 +65,6 @@ def load(cls: type[Model], path: str | PathLike[str]) -> Model:
     if isinstance(model.n_specific, Mapping):
         labels = {label_text(study): study for study in model.studies_}
         model.n_specific = {labels.get(text, text): rank for text, rank in model.n_specific.items()}
-    if model.labelled_ and all(isinstance(name, str) for name in model.features_):
-        model.feature_names_in_ = np.array(model.features_, dtype=object)
     return model
 
 

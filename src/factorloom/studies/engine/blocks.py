@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 
-from factorloom.errors import InputError, name_some
 from factorloom.studies.engine.least_squares import Regression, row_chunks
 
 # A study this small cannot estimate noise variances, or factors, of its own.
@@ -82,26 +81,6 @@ class Data:
         return np.maximum(self.sizes - used.clip(1), 0)
 
 
-def screen(tables: list[np.ndarray], n_covariates: int) -> np.ndarray:
-    """For each feature, why it cannot be fitted, or the empty text."""
-    freedom = sum((len(table) - np.isnan(table).sum(axis=0) - 1).clip(0) for table in tables)
-    highest = np.array([np.fmax.reduce(table) for table in tables])
-    lowest = np.array([np.fmin.reduce(table) for table in tables])
-    tests = {
-        "missing throughout": np.isnan(highest).all(axis=0),
-        "too few values": freedom <= n_covariates,
-        "constant": np.fmax.reduce(highest) == np.fmin.reduce(lowest),
-        "constant within each study": ~(highest > lowest).any(axis=0),
-    }
-    reasons = np.select(list(tests.values()), list(tests), "").astype(object)
-    if (reasons != "").all():
-        raise InputError(
-            f"No feature can be fitted ({name_some(sorted(set(reasons)))}). Features must vary "
-            "within a study, and samples must outnumber the studies and covariates together."
-        )
-    return reasons
-
-
 def prepare(tables: list[np.ndarray], designs: list[np.ndarray]) -> Data:
     """Regress, standardise and cut into blocks. `tables`, one for each study, are overwritten."""
     missing = [gaps if (gaps := np.isnan(table)).any() else None for table in tables]
@@ -122,7 +101,7 @@ def prepare(tables: list[np.ndarray], designs: list[np.ndarray]) -> Data:
         coefficients += change
         for s, (table, design, gaps) in enumerate(zip(tables, designs, missing, strict=True)):
             for rows in row_chunks(*table.shape):
-                fitted = design[rows] @ change[s]
+                fitted = np.dot(design[rows], change[s])
                 table[rows] -= fitted if gaps is None else fitted * ~gaps[rows]
             squares[s] = np.einsum("ij,ij->j", table, table) * measured[s]
         leverage = regression.leverage(weights)

@@ -4,8 +4,10 @@ With L a study's columns and T its noise precisions, a row's factors have covari
 V = (I + L' T L)^-1 and mean V L' T r. Nothing here is features x features.
 """
 
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
+from operator import iadd
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import lapack
@@ -29,7 +31,6 @@ class FactorPosterior:
         self.loadings, self.precision, self.variances = loadings, precision, variances
         self.weighted = loadings * precision
         self.ridge = ridge
-        self._pairs: np.ndarray | None = None
 
     def __call__(
         self, residual: np.ndarray, observed: np.ndarray | None, shift: np.ndarray | float = 0.0
@@ -44,26 +45,33 @@ class FactorPosterior:
         projected = self.weighted @ residual.T - shift
         if not rank:
             return projected, projected, np.zeros((0, 0, 1)), np.zeros(1)
+        # Going through V's root keeps the digits that V itself loses where some noise is tiny.
         if observed is None:
-            inner = self.weighted @ self.loadings.T
-            extra = 0.0 if self.variances is None else self.variances @ self.precision
-            inner.flat[:: rank + 1] += self.ridge + extra
-            root, _ = lapack.dpotrf(inner, lower=True)
-            inverse, _ = lapack.dtrtri(root, lower=True)
-            covariance = inverse.T @ inverse
-            log_det = 2 * np.log(inverse.diagonal()).sum(keepdims=True)
-            return inverse.T @ (inverse @ projected), projected, covariance[:, :, None], log_det
-        first, second, unpack = triangle(rank)
-        if self._pairs is None:
-            self._pairs = self.weighted[first] * self.loadings[second]
-            if self.variances is not None:
-                self._pairs[unpack.diagonal()] += self.variances * self.precision
-        packed = self._pairs @ observed.T
-        packed[unpack.diagonal()] += self.ridge
+            root = self._complete_root
+            log_det = 2 * np.log(root.diagonal()).sum(keepdims=True)
+            return root.T @ (root @ projected), projected, (root.T @ root)[:, :, None], log_det
+        packed = self._by_feature @ observed.T
+        packed[triangle(rank)[2].diagonal()] += self.ridge
         root, covariance = _invert_each(packed, rank)
-        # Going through the root keeps the digits that V itself loses where some noise is tiny.
         scores = np.einsum("lki,li->ki", root, np.einsum("kli,li->ki", root, projected))
         return scores, projected, covariance, 2 * np.log(root.diagonal()).sum(axis=1)
+
+    @cached_property
+    def _complete_root(self) -> np.ndarray:
+        """The inverse Cholesky factor of V^-1, for a row with no gaps."""
+        inner = self.weighted @ self.loadings.T
+        doubt = 0.0 if self.variances is None else self.variances @ self.precision
+        inner.flat[:: len(inner) + 1] += self.ridge + doubt
+        return lapack.dtrtri(lapack.dpotrf(inner, lower=True)[0], lower=True)[0]
+
+    @cached_property
+    def _by_feature(self) -> np.ndarray:
+        """What each observed feature adds to V^-1, packed."""
+        first, second, unpack = triangle(len(self.loadings))
+        pairs = self.weighted[first] * self.loadings[second]
+        if self.variances is not None:
+            pairs[unpack.diagonal()] += self.variances * self.precision
+        return pairs
 
 
 @cache
@@ -112,10 +120,9 @@ class Sums:
 
     def residual_squares(self, loadings: np.ndarray, variances: np.ndarray) -> np.ndarray:
         """Each feature's expected sum of squared noise."""
-        spread = np.einsum("kk...->k...", self.moments_seen)
-        spread = spread[:, None] if spread.ndim == 1 else spread
-        fitted = times(self.moments_seen, loadings) - 2 * self.cross
-        return self.squares + (fitted * loadings + spread * variances).sum(axis=0)
+        fitted = np.einsum("kj,kj->j", times(self.moments_seen, loadings), loadings)
+        doubt = times(self.moments_seen.diagonal().T[None], variances)[0]
+        return self.squares - 2 * np.einsum("kj,kj->j", self.cross, loadings) + fitted + doubt
 
     def noise_products(self, loadings: np.ndarray) -> np.ndarray:
         """design' x expected noise, over each feature's observed rows."""
@@ -128,61 +135,101 @@ def times(matrix: np.ndarray, loadings: np.ndarray) -> np.ndarray:
 
 
 def expect(
-    blocks: list[Block],
-    posterior: FactorPosterior,
-    offsets: np.ndarray | None,
-    share: float,
+    blocks: list[Block], posterior: FactorPosterior, offsets: np.ndarray | None, share: float
 ) -> Sums:
     """Sum over one study.
 
     `share` is the fraction of the rows that count as independent draws of the factors.
     """
-    rank, n_features = posterior.loadings.shape
-    width = blocks[0].design.shape[1]
-    first, second, unpack = triangle(rank)
-    squares = np.zeros(n_features)
-    cross, design_cross = np.zeros((rank, n_features)), np.zeros((width, n_features))
-    # Second moments, packed, then design' x scores: over all rows and over each feature's gaps.
-    total = np.zeros(len(first) + width * rank)
-    unseen = None
-    gain, usefulness = 0.0, np.zeros(rank)
+    rank, width = len(posterior.loadings), blocks[0].design.shape[1]
+    totals: list[Any] = []
     for block in blocks:
-        observed = None if block.missing is None else (~block.missing).astype(float)
-        if observed is not None:
-            block = replace(block, values=block.residual(offsets))
-        if observed is None and offsets is not None:
-            # Complete rows take their offsets through small products, and are never copied.
-            shift = posterior.weighted @ offsets.T @ block.design.T
-            scores, projected, covariance, log_det = posterior(block.values, None, shift)
-            moved = np.dot(block.design.T @ block.design, offsets)
-            cross -= np.dot(scores @ block.design, offsets)
-            squares += (offsets * (moved - 2 * block.design_cross)).sum(axis=0)
-            design_cross -= moved
-        else:
-            scores, projected, covariance, log_det = posterior(block.values, observed)
-        cross += scores @ block.values
-        squares += block.squares
-        design_cross += block.design_cross
-        draws = share * block.count / len(log_det)
-        own = covariance.diagonal().T
-        gain += (np.vdot(scores, projected) + draws * log_det.sum()) / 2
-        # The Savage-Dickey ratio: prior over posterior density of a factor at zero.
-        usefulness += ((scores**2 / own).sum(axis=1) + draws * np.log(own).sum(axis=1)) / 2
-        if observed is None:
-            total[: len(first)] += (scores @ scores.T + draws * covariance[:, :, 0])[first, second]
-            total[len(first) :] += (scores @ block.design).T.ravel()
-        elif rank:
-            each = np.empty((len(total), len(block.values)))
-            np.multiply(covariance[first, second], share, out=each[: len(first)])
-            for k in range(rank):
-                each[unpack[k, 0] :][: k + 1] += scores[k] * scores[: k + 1]
-            each[len(first) :] = (block.design.T[:, None] * scores).reshape(width * rank, -1)
-            total += each.sum(axis=1)
-            part = each @ np.subtract(1.0, observed, out=observed)
-            unseen = part if unseen is None else np.add(unseen, part, out=unseen)
-    seen = total if unseen is None else np.subtract(total[:, None], unseen, out=unseen)
+        summed = _complete_rows if block.missing is None else _rows_with_gaps
+        parts = summed(block, posterior, offsets, share)
+        totals = list(map(iadd, totals, parts)) if totals else list(parts)
+    squares, design_cross, cross, moments, design_scores, gain, usefulness, unseen = totals
+    moments_seen, design_scores_seen = moments, design_scores
+    if np.ndim(unseen):
+        first, second, unpack = triangle(rank)
+        total = np.append(moments[first, second], design_scores)
+        seen = np.subtract(total[:, None], unseen, out=unseen)
+        moments_seen = seen[unpack]
+        design_scores_seen = seen[len(first) :].reshape(width, rank, len(squares)).copy()
     return Sums(
-        squares, cross, total[unpack], seen[unpack], design_cross,
-        total[len(first) :].reshape(width, rank),
-        seen[len(first) :].reshape(width, rank, *seen.shape[1:]).copy(), gain, usefulness,
+        squares, cross, moments, moments_seen, design_cross, design_scores, design_scores_seen,
+        gain, usefulness,
     )  # fmt: skip
+
+
+class _BlockSums(NamedTuple):
+    """One block's part of `Sums`, in arrays that may be added to in place."""
+
+    squares: np.ndarray
+    design_cross: np.ndarray
+    cross: np.ndarray
+    moments: np.ndarray
+    design_scores: np.ndarray
+    gain: float
+    usefulness: np.ndarray
+    unseen: np.ndarray | float  # packed moments, then design_scores, over each feature's gaps
+
+
+def _complete_rows(
+    block: Block, posterior: FactorPosterior, offsets: np.ndarray | None, share: float
+) -> _BlockSums:
+    """The offsets act through small products, so that the rows are never copied."""
+    design = block.design
+    shift = 0.0 if offsets is None else posterior.weighted @ offsets.T @ design.T
+    scores, projected, covariance, log_det = posterior(block.values, None, shift)
+    squares, design_cross = block.squares.copy(), block.design_cross.copy()
+    cross, design_scores = scores @ block.values, design.T @ scores.T
+    if offsets is not None:
+        design_cross -= np.dot(design.T @ design, offsets)
+        squares -= (offsets * (design_cross + block.design_cross)).sum(axis=0)
+        cross -= np.dot(design_scores.T, offsets)
+    draws = share * block.count
+    moments = scores @ scores.T + draws * covariance[:, :, 0]
+    gains = _gains(scores, projected, covariance, log_det, draws)
+    return _BlockSums(squares, design_cross, cross, moments, design_scores, *gains, 0.0)
+
+
+def _rows_with_gaps(
+    block: Block, posterior: FactorPosterior, offsets: np.ndarray | None, share: float
+) -> _BlockSums:
+    assert block.missing is not None
+    residual, observed = block.residual(offsets), (~block.missing).astype(float)
+    scores, projected, covariance, log_det = posterior(residual, observed)
+    (rank, n_rows), width = scores.shape, block.design.shape[1]
+    first, second, unpack = triangle(rank)
+    by_row = np.empty((len(first) + width * rank, n_rows))
+    np.multiply(covariance[first, second], share, out=by_row[: len(first)])
+    for k in range(rank):
+        by_row[unpack[k, 0] :][: k + 1] += scores[k] * scores[: k + 1]
+    by_row[len(first) :] = (block.design.T[:, None] * scores).reshape(width * rank, n_rows)
+    total = by_row.sum(axis=1)
+    return _BlockSums(
+        np.einsum("ij,ij->j", residual, residual),
+        block.design.T @ residual,
+        scores @ residual,
+        total[unpack],
+        total[len(first) :].reshape(width, rank),
+        *_gains(scores, projected, covariance, log_det, share),
+        by_row @ np.subtract(1.0, observed, out=observed),
+    )
+
+
+def _gains(
+    scores: np.ndarray,
+    projected: np.ndarray,
+    covariance: np.ndarray,
+    log_det: np.ndarray,
+    draws: float,
+) -> tuple[float, np.ndarray]:
+    """The log-likelihood that all the factors add, and that each adds to the rest.
+
+    Each V stands for `draws` rows.
+    """
+    variances = covariance.diagonal().T
+    # The Savage-Dickey ratio: prior over posterior density of a factor at zero.
+    each = (scores**2 / variances).sum(axis=1) + draws * np.log(variances).sum(axis=1)
+    return (np.vdot(scores, projected) + draws * log_det.sum()) / 2, each / 2

@@ -1,8 +1,11 @@
 """The fitting loop: accelerated passes of the engine, dropping columns that earn nothing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
 from factorloom.studies.engine.inference import Inference, Pass
 from factorloom.studies.engine.state import State
@@ -13,6 +16,7 @@ class Fit:
     last: Pass
     converged: bool
     trace: list[tuple[float, int]]  # the objective and the number of columns, as they went
+    is_rough: bool = False  # whether it stopped early, by `roughness`
 
     @property
     def objective(self) -> float:
@@ -30,12 +34,14 @@ def ascend(
     tol: float,
     max_iter: int,
     rival: Fit | None = None,
+    roughness: float = 1.0,
 ) -> Fit:
     """Raise the objective until a cycle of three passes gains under `tol` for each parameter.
 
     `state` must come from a pass: a start or a leap is no posterior, and has no true objective.
     `prunable` says whether shared columns may be dropped, then each study's. Against a `rival`,
     the ascent stops once it cannot hope to win, or has been pruned back to the rival's ranks.
+    With no rival, or well ahead of it, the tolerance is `roughness` times as wide.
     """
     limit = engine.n_passes + max_iter
     current = engine.step(state)
@@ -70,11 +76,15 @@ def ascend(
         gain, current = landed.objective - current.objective, landed
         evidence = engine.evidence(current)
         trace.append(current.summary)
-        if (evidence[prunable[owner + 1]] > 0).all():
-            if abs(gain) < (enough / 5 if overshot else enough):
-                return Fit(current, True, trace)
-            if rival and current.objective + 10 * gain < rival.objective:
-                return rival
+        if (evidence[prunable[owner + 1]] <= 0).any():
+            continue
+        is_ahead = not rival or current.objective > rival.objective + roughness * enough
+        if overshot:
+            enough /= 5
+        if abs(gain) < enough * (roughness if is_ahead else 1):
+            return Fit(current, True, trace, is_rough=abs(gain) >= enough)
+        if rival and current.objective + 10 * gain < rival.objective:
+            return rival
     return Fit(current, False, trace)
 
 
@@ -115,17 +125,34 @@ def _worth_keeping(
 
 def _extrapolate(first: State, second: State, third: State, reach: float) -> tuple[State, float]:
     """The squared extrapolation (SQUAREM) of three successive states, and its step length."""
-    paths = [
-        [state.columns.loadings for state in (first, second, third)],
-        [np.log(state.noise) for state in (first, second, third)],
-    ]
-    if first.offsets is not None and second.offsets is not None and third.offsets is not None:
-        paths.append([first.offsets, second.offsets, third.offsets])
-    moves = [(a, b - a, c - 2 * b + a) for a, b, c in paths]
-    speed = sum(np.vdot(move, move) for _, move, _ in moves)
-    bend = sum(np.vdot(turn, turn) for _, _, turn in moves)
+
+    def path(part: Callable[[State], Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        start, middle, end = part(first), part(second), part(third)
+        move = middle - start
+        return start, move, end - middle - move
+
+    paths = [path(lambda x: x.columns.loadings), path(lambda x: np.log(x.noise))]
+    if third.offsets is not None:
+        paths.append(path(lambda x: x.offsets))
+    speed = sum(np.vdot(move, move) for _, move, _ in paths)
+    bend = sum(np.vdot(turn, turn) for _, _, turn in paths)
     length = float(np.clip(np.sqrt(speed / (bend + 1e-300)), 1, reach))
-    loadings, log_noise, *offsets = (a + 2 * length * b + length**2 * c for a, b, c in moves)
-    change = np.exp(np.clip(log_noise - paths[1][2], -2, 2))
-    columns = replace(third.columns, loadings=loadings)
-    return State(columns, third.noise * change, third.noise_target, *offsets or [None]), length
+
+    def leap(start: np.ndarray, move: np.ndarray, turn: np.ndarray) -> np.ndarray:
+        return start + 2 * length * move + length**2 * turn
+
+    def growth(logs: tuple[np.ndarray, np.ndarray, np.ndarray], most: float) -> np.ndarray:
+        """What multiplies a positive parameter's third value."""
+        start, move, turn = logs
+        return np.exp(np.clip(leap(*logs) - (start + 2 * move + turn), -most, most))
+
+    columns = third.columns
+    in_slab = columns.rate * growth(path(lambda x: logit(x.columns.rate.clip(max=1 - 1e-12))), 1)
+    columns = replace(
+        columns,
+        loadings=leap(*paths[0]),
+        rate=in_slab / (in_slab + (1 - columns.rate)),
+        slab=columns.slab * growth(path(lambda x: np.log(x.columns.slab)), 1),
+    )
+    offsets = None if third.offsets is None else leap(*paths[2])
+    return State(columns, third.noise * growth(paths[1], 2), third.noise_target, offsets), length

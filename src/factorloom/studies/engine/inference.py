@@ -34,6 +34,7 @@ class Inference(ABC):
     """The engine. A subclass says how a loading column and the noise are updated."""
 
     least_for_own_noise = TINY_STUDY + 1
+    is_sparse = False  # whether the loadings' prior has a spike
 
     def __init__(self, data: Data, sizes: np.ndarray, freedom: np.ndarray) -> None:
         self.data, self.sizes, self.freedom = data, sizes, freedom
@@ -50,19 +51,19 @@ class Inference(ABC):
         columns = Columns.new(np.empty((0, data.n_features)), SHARED)
         return State(columns, noise, np.ones_like(noise), offsets)
 
-    def expect(self, state: State, study: int, columns: Columns) -> Sums:
-        data = self.data
+    def expect(self, state: State, study: int, positions: np.ndarray) -> Sums:
+        """One study's expectation step, with the columns at these positions."""
+        data, columns = self.data, state.columns
         tau = data.measured[study] / state.noise[study]
-        posterior = FactorPosterior(columns.loadings, tau, columns.variances)
+        posterior = FactorPosterior(columns.loadings[positions], tau, columns.variances[positions])
         share = self.sizes[study] / data.sizes[study]
-        offsets = state.study_offsets(study)
-        return expect(data.blocks[study], posterior, offsets, share)
+        return expect(data.blocks[study], posterior, state.study_offsets(study), share)
 
     def evaluate(self, state: State) -> tuple[list[Sums], float]:
         """The expectation step for every study, and the objective."""
         self.n_passes += 1
         columns, tau = state.columns, self.data.measured / state.noise
-        sums = [self.expect(state, s, columns.take(columns.of_study(s))) for s in range(len(tau))]
+        sums = [self.expect(state, s, columns.of_study(s)) for s in range(len(tau))]
         objective = (
             sum(part.gain - tau[s] @ part.squares / 2 for s, part in enumerate(sums))
             - np.vdot(self.freedom, np.log(2 * np.pi * state.noise)) / 2
@@ -80,13 +81,13 @@ class Inference(ABC):
             usefulness[own] += part.usefulness
 
         updated, precision = self.update_columns(columns, sums, tau)
+        loadings = [updated.loadings[own] for own in places]
         squares = data.measured * np.array([
-            part.residual_squares(updated.loadings[own], updated.variances[own])
-            for part, own in zip(sums, places, strict=True)
+            part.residual_squares(means, updated.variances[own])
+            for part, means, own in zip(sums, loadings, places, strict=True)
         ]).clip(0)  # fmt: skip
         following = self.update_noise(state.with_columns(updated), squares)
         if state.offsets is not None:
-            loadings = [updated.loadings[own] for own in places]
             change = self.regression_change(following, sums, loadings)
             following = replace(following, offsets=state.offsets + change)
         moments = [part.moments for part in sums]
@@ -119,10 +120,12 @@ class Inference(ABC):
         column with one loading explains.
         """
         state, columns = done.state, done.state.columns
-        power = columns.loadings**2 + columns.variances
         tau = self.data.measured / state.noise
-        strength = power * np.vstack([tau, self.sizes @ tau / self.sizes.sum()])[columns.owner]
-        correlation = np.log1p(strength).sum(axis=1) - np.log1p(strength.sum(axis=1))
+        strength = np.vstack([tau, self.sizes @ tau / self.sizes.sum()])[columns.owner]
+        strength *= columns.loadings**2 + columns.variances
+        # Single precision is ample, and its logarithm several times faster.
+        correlation = np.log(1 + strength, dtype=np.float32).sum(axis=1, dtype=float)
+        correlation -= np.log1p(strength.sum(axis=1))
         sizes = np.append(self.sizes, self.sizes.sum())[columns.owner]
         return np.minimum(done.usefulness, sizes * correlation / 2) - columns.cost
 

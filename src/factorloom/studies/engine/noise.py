@@ -9,7 +9,10 @@ from scipy.special import digamma, zeta
 
 # As a share of the feature's residual variance. Without it, the likelihood can be unbounded.
 NOISE_FLOOR = 1e-6
-LEAST_PULL, MOST_PULL = 2.0, 500.0
+# The pulls allowed, and how much the log variances scatter under each.
+_PULLS = np.geomspace(500, 2, 40)
+_SCATTERS = zeta(2, _PULLS / 2)
+USUAL_PULL = 10.0
 
 
 def pooled(squares: np.ndarray, freedom: np.ndarray) -> np.ndarray:
@@ -41,7 +44,7 @@ def estimate_pull(squares: np.ndarray, freedom: np.ndarray) -> float:
     usable &= usable.sum(axis=0) > 1
     spare = usable.sum() - usable.any(axis=0).sum() - usable.any(axis=1).sum() + 1
     if not usable.any() or spare < 2:
-        return 10.0
+        return USUAL_PULL
     half = np.where(usable, freedom, 2.0) / 2
     logs = np.log(np.maximum(squares / 2, NOISE_FLOOR)) - digamma(half)
     sampling = 1 / half + 1 / (2 * half**2) + 1 / (6 * half**3)  # the trigamma function
@@ -51,5 +54,4 @@ def estimate_pull(squares: np.ndarray, freedom: np.ndarray) -> float:
         logs = logs - (weights * logs).sum(axis=axis, keepdims=True) / total
     kept = weights * (1 - weights / total)
     excess = ((weights * logs**2).sum() - (kept * sampling).sum()) / kept.sum()
-    grid = np.geomspace(MOST_PULL, LEAST_PULL, 40)
-    return float(np.interp(excess, zeta(2, grid / 2), grid))
+    return float(np.interp(excess, _SCATTERS, _PULLS))

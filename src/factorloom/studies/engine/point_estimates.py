@@ -9,11 +9,15 @@ from factorloom.studies.engine.blocks import Data
 from factorloom.studies.engine.expectation import Sums
 from factorloom.studies.engine.inference import Inference
 from factorloom.studies.engine.state import Columns, State
-from factorloom.studies.engine.sweep import decorrelate, sweep
+from factorloom.studies.engine.sweep import curvature, decorrelate, sweep
 
 
-def _least_squares(_: int, precision: np.ndarray, target: np.ndarray) -> np.ndarray:
-    return target / (precision + 1e-10)
+def _least_squares(
+    columns: Columns, sums: list[Sums], tau: np.ndarray
+) -> tuple[Columns, np.ndarray]:
+    precision = curvature(columns, sums, tau)
+    loadings = sweep(columns, sums, tau, lambda k, target: target / (precision[k] + 1e-10))
+    return replace(columns, loadings=loadings), precision
 
 
 class MaximumLikelihood(Inference):
@@ -33,10 +37,10 @@ class MaximumLikelihood(Inference):
     def update_columns(
         self, columns: Columns, sums: list[Sums], tau: np.ndarray
     ) -> tuple[Columns, np.ndarray]:
-        loadings, precision = sweep(columns, sums, tau, _least_squares)
+        columns, precision = _least_squares(columns, sums, tau)
         others = columns.ranks(len(sums))[columns.owner + 1] - 1
         cost = self.penalty * (self.data.n_features - others)
-        return replace(columns, loadings=loadings, cost=cost), precision
+        return replace(columns, cost=cost), precision
 
     def update_noise(self, state: State, squares: np.ndarray) -> State:
         return self._point_noise(state, squares, self.freedom)
@@ -63,7 +67,7 @@ class PosteriorMode(Inference):
 
     def __init__(self, data: Data, prior: str, settings: Hyperparameters) -> None:
         super().__init__(data, data.sizes, data.counts * (data.freedom > 0.5))
-        self.prior, self.settings = prior, settings
+        self.is_sparse, self.settings = prior != "flat", settings
         self.mixture = (settings.spike_variance, settings.slab_variance, prior == "nonlocal")
 
     @property
@@ -86,27 +90,27 @@ class PosteriorMode(Inference):
         if state.offsets is not None:
             effects = self.data.coefficients[0, 1:] + state.offsets[0, 1:]
             total -= (effects**2).sum() * self.effect_precision() / 2
-        if self.prior != "flat":
+        if self.is_sparse:
             a, b = self._rate_shapes(columns)
-            density, _ = self.density(columns)
+            density, _ = self._density(columns)
             total += density.sum()
             total += ((a - 1) * np.log(columns.rate) + (b - 1) * np.log1p(-columns.rate)).sum()
         return total
 
-    def density(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    def _density(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
         return priors.mixture_density(columns.loadings, columns.rate[:, None], *self.mixture)
 
     def update_columns(
         self, columns: Columns, sums: list[Sums], tau: np.ndarray
     ) -> tuple[Columns, np.ndarray]:
-        if self.prior == "flat":
-            loadings, precision = sweep(columns, sums, tau, _least_squares)
-            return replace(columns, loadings=loadings), precision
-        _, inclusion = self.density(columns)
-        loadings, precision = sweep(
-            columns, sums, tau,
-            lambda k, a, b: priors.mixture_mode(a, b, inclusion[k], *self.mixture),
-        )  # fmt: skip
+        if not self.is_sparse:
+            return _least_squares(columns, sums, tau)
+        precision, (_, inclusion) = curvature(columns, sums, tau), self._density(columns)
+
+        def mode(k: int, target: np.ndarray) -> np.ndarray:
+            return priors.mixture_mode(precision[k], target, inclusion[k], *self.mixture)
+
+        loadings = sweep(columns, sums, tau, mode)
         a, b = self._rate_shapes(columns)
         successes = (inclusion.sum(axis=1) + a - 1).clip(1e-12)
         failures = ((1 - inclusion).sum(axis=1) + b - 1).clip(1e-12)

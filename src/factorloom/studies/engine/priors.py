@@ -12,18 +12,49 @@ SPIKE_VARIANCE = 0.0260
 SLAB_VARIANCE = {"nonlocal": 0.2842, "normal": 0.8526}
 
 
-def slab_posterior(
-    precision: np.ndarray, target: np.ndarray, slab: float, non_local: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The log Bayes factor of the slab against zero, and the slab's mean and second moment."""
-    v = 1 / (precision + 1 / slab)
-    m = v * target
-    power = m * m + v
-    if not non_local:
-        return (np.log(v / slab) + m * target) / 2, m, power
-    log_factor = (np.log(v * power * power / slab**3) + m * target) / 2
-    tilt = 2 * v / power
-    return log_factor, m + m * tilt, power + v * (4 - tilt)
+class LoadingPosterior:
+    """The posterior of columns x features loadings under a point-mass spike and a slab.
+
+    With v = 1 / (A + 1 / l1) and z^2 = v B^2, the normal slab has the posterior N(v B, v) and the
+    Bayes factor (v / l1)^(1/2) exp(z^2 / 2). The non-local slab's is (1 + z^2) v / l1 times that.
+    Each column's B depends on the columns before it, so `update` takes one at a time.
+    """
+
+    def __init__(
+        self, precision: np.ndarray, slab: np.ndarray, rate: np.ndarray, non_local: bool
+    ) -> None:
+        self.non_local, self.spike_weight = non_local, 1 - rate
+        self.v = 1 / (precision + 1 / slab[:, None])
+        shrinkage = self.v / slab[:, None]
+        self.slab_weight = np.sqrt(shrinkage) * rate[:, None]
+        if non_local:
+            self.slab_weight *= shrinkage
+        # The weights leave out exp(z^2 / 2), which would overflow.
+        self.target, self.z2, self.total_weight, self.inclusion = np.empty((4, *precision.shape))
+
+    def update(self, k: int, target: np.ndarray) -> np.ndarray:
+        """Give column k its B, and return its posterior means."""
+        self.target[k] = target
+        mean, weight = self.v[k] * target, self.slab_weight[k]
+        z2 = np.multiply(mean, target, out=self.z2[k])
+        if self.non_local:
+            tilt = 1.0 + z2
+            mean += (mean + mean) / tilt
+            weight = weight * tilt
+        total = np.add(weight, self.spike_weight[k] * np.exp(-0.5 * z2), out=self.total_weight[k])
+        return mean * np.divide(weight, total, out=self.inclusion[k])
+
+    def second_moments(self) -> np.ndarray:
+        moments = self.z2 + 1
+        if self.non_local:
+            moments += 4 - 2 / moments
+        moments *= self.v
+        moments *= self.inclusion
+        return moments
+
+    def log_evidence(self) -> np.ndarray:
+        """Each column's sum of log(1 - zeta + zeta x Bayes factor)."""
+        return np.log(self.total_weight).sum(axis=1) + self.z2.sum(axis=1) / 2
 
 
 def mixture_density(

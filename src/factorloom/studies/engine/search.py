@@ -1,6 +1,6 @@
 """Finding the ranks: changes to the set of columns, each kept only if the objective rises."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,14 @@ from factorloom.studies.engine.rotation import reflect_onto, sparsest_mixture, v
 from factorloom.studies.engine.start import FEW_FEATURES, propose
 from factorloom.studies.engine.state import SHARED, Columns, State
 from factorloom.studies.engine.sweep import decorrelate
+
+# A change to the columns: from a fit, the states to try in its place.
+Move = Callable[[Fit], Iterator[State]]
+
+# While columns are still being born, a fit stops at this multiple of the tolerance.
+ROUGHNESS = 5.0
+# A move that lost a trial waits until the objective has risen by this many tolerances.
+PATIENCE = 10.0
 
 
 @dataclass(frozen=True)
@@ -37,8 +45,8 @@ class Search:
     ) -> None:
         self.engine, self.ranks, self.tol, self.max_iter = engine, ranks, tol, max_iter
         self.rng = rng
-        self.aligned = True
-        self.momentum = 0  # shared columns that the last change, if it was a birth, added
+        self.aligned = True  # whether the columns are the same as when they were last rotated
+        self.last_born = 0  # shared columns that the last of a run of births added
         self.n_studies = len(engine.sizes)
 
     def run(self, guess: State | None = None) -> Fit:
@@ -50,37 +58,46 @@ class Search:
             start = replace(engine.start(), columns=guess.columns, noise=guess.noise)
         first = engine.step(start)
         engine.adapt(first)
-        fit = settled = self._adapted(self._ascend(first.following))
-        moves = [
+        fit = settled = self._adapted(self._ascend(first.following, None, ROUGHNESS), ROUGHNESS)
+        fit = self._repeat(self._births, fit, ROUGHNESS)
+        moves: list[Move] = [
             self._births, self._merges, self._demotions, self._promotions, self._realignments,
-            self._deaths, self._splits, self._exchanges,
-            self._reseedings, self._sparsifications,
+            self._deaths, self._splits, self._exchanges, self._reseedings, self._sparsifications,
         ]  # fmt: skip
-        failures = turn = 0
-        while failures < len(moves):
-            move = moves[turn % len(moves)]
-            better = self._first_better(fit, move(fit))
-            if better is None:
-                failures, turn = failures + 1, turn + 1
-                continue
-            self.aligned &= np.array_equal(better.state.columns.owner, fit.state.columns.owner)
-            grown = better.state.columns.n_shared - fit.state.columns.n_shared
-            self.momentum = grown if move == self._births else 0
-            fit, failures = better, 0
+        # The objective above which each move is worth trying again.
+        due = dict.fromkeys(moves, -np.inf) | {self._births: fit.objective}
+        if fit.is_rough:
+            fit = self._ascend(fit.last.following)
+        while any(fit.objective > objective for objective in due.values()):
+            for move in (move for move in moves if fit.objective > due[move]):
+                passes, fit = engine.n_passes, self._repeat(move, fit)
+                wait = PATIENCE * tolerance(engine, fit.state, self.tol)
+                due[move] = fit.objective + (wait if engine.n_passes > passes else 0)
             if engine.n_passes > 10 * self.max_iter:
                 return replace(fit, converged=False)
         return fit if fit is settled else self._adapted(fit)
 
-    def _ascend(self, state: State, rival: Fit | None = None) -> Fit:
-        return ascend(self.engine, state, self.ranks.free, self.tol, self.max_iter, rival)
+    def _ascend(self, state: State, rival: Fit | None = None, roughness: float = 1.0) -> Fit:
+        free = self.ranks.free
+        return ascend(self.engine, state, free, self.tol, self.max_iter, rival, roughness)
 
-    def _adapted(self, fit: Fit) -> Fit:
-        return self._ascend(fit.last.following) if self.engine.adapt(fit.last) else fit
+    def _adapted(self, fit: Fit, roughness: float = 1.0) -> Fit:
+        changed = self.engine.adapt(fit.last)
+        return self._ascend(fit.last.following, None, roughness) if changed else fit
 
-    def _first_better(self, fit: Fit, trials: Iterator[State]) -> Fit | None:
+    def _repeat(self, move: Move, fit: Fit, roughness: float = 1.0) -> Fit:
+        """Make a move for as long as it helps."""
+        while better := self._first_better(fit, move(fit), roughness):
+            before, after = fit.state.columns, better.state.columns
+            self.aligned &= np.array_equal(before.owner, after.owner)
+            self.last_born, fit = after.n_shared - before.n_shared, better
+        self.last_born = 0
+        return fit
+
+    def _first_better(self, fit: Fit, trials: Iterator[State], roughness: float) -> Fit | None:
         for state in trials:
             if self.ranks.allow(state.columns):
-                trial = self._ascend(self.engine.step(state).following, fit)
+                trial = self._ascend(self.engine.step(state).following, fit, roughness)
                 if trial.objective > fit.objective + 0.1 + tolerance(self.engine, state, self.tol):
                     return replace(trial, trace=[*fit.trace, trial.trace[-1]])
         return None
@@ -94,7 +111,7 @@ class Search:
         room = self.ranks.most - fit.state.columns.ranks(self.n_studies)
         # Real spectra tail off with no gap, so a run of births is pressed on until it fails.
         least, is_shared = np.zeros_like(room), np.arange(len(room)) == 0
-        least[0] = np.clip(2 * self.momentum, 0, room[0])
+        least[0] = np.clip(2 * self.last_born, 0, room[0])
         for most in (room, room * ~is_shared):
             if not most.any():
                 return
@@ -174,7 +191,7 @@ class Search:
         usefulness = np.zeros(len(columns))
         for study in range(self.n_studies):
             lent = candidates[columns.owner[candidates] != study]
-            sums = engine.expect(state, study, columns.take(np.r_[lent, columns.of_study(study)]))
+            sums = engine.expect(state, study, np.r_[lent, columns.of_study(study)])
             usefulness[lent] += sums.usefulness[: len(lent)]
         # A faint column's loadings are too rough to be judged in another study without a refit.
         best = usefulness.argmax() if usefulness.max() > 0 else candidates[0]
@@ -266,13 +283,15 @@ class Search:
 
         Passes move along this direction ever more slowly as the data grow more precise.
         """
+        if not self.engine.is_sparse:
+            return
         columns = fit.state.columns
         loadings, changed = columns.loadings.copy(), False
         errors = 1 / np.sqrt(fit.last.precision + 1e-12)
         # Loadings that are included, yet small beside the column's others, are the sign of mixing.
         small = loadings**2 < (loadings**2).max(axis=1, keepdims=True, initial=0) / 25
         suspects = (small & (columns.inclusion > 0.5)).sum(axis=1)
-        for k in np.flatnonzero((suspects > 0.02 * loadings.shape[1]) & (columns.rate != 0.5)):
+        for k in np.flatnonzero(suspects > 0.02 * loadings.shape[1]):
             others = np.setdiff1d(columns.of_study(columns.owner[k]), [k])
             mixed = (
                 loadings[k]

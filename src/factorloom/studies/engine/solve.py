@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,15 +19,24 @@ from factorloom.studies.engine.polish import polish
 from factorloom.studies.engine.rotation import varimax
 from factorloom.studies.engine.search import Ranks, Search
 from factorloom.studies.engine.variational import Variational
-from factorloom.studies.settings import slab_variance
-
-if TYPE_CHECKING:
-    from factorloom.studies.estimator import FactorRegression
 
 # Maximum likelihood is quoted to its decimals, so it runs on past a tolerance that suits the rest.
 ML_PRECISION = 1e-9
 # With this many samples for each feature, a pass over cross-products is far the cheaper.
 TALL = 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to fit. FactorRegression's docstring describes each."""
+
+    prior: str
+    inference: str
+    criterion: str
+    hyperparameters: Hyperparameters
+    tol: float
+    loading_tol: float
+    max_iter: int
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,9 @@ class Solution:
     trace: np.ndarray  # steps x (objective, columns)
 
 
-def solve(model: "FactorRegression", data: Data, ranks: Ranks, seed: int) -> Solution:
+def solve(data: Data, ranks: Ranks, settings: Settings, seed: int) -> Solution:
     rng = np.random.default_rng(seed)
-    tol, max_iter = model.tol, int(model.max_iter)
+    prior, tol, max_iter = settings.prior, settings.tol, settings.max_iter
 
     def search(build: Callable[[Data], Inference]) -> tuple[Inference, Fit]:
         guess = None
@@ -60,44 +68,37 @@ def solve(model: "FactorRegression", data: Data, ranks: Ranks, seed: int) -> Sol
         engine = build(data)
         return engine, Search(engine, ranks, tol, max_iter, rng).run(guess)
 
-    variational, n_emptied = partial(Variational, prior=model.prior), 0
-    if model.inference == "variational":
-        engine, fit = search(variational)
-    elif model.inference == "ml":
-        engine, rough = search(partial(MaximumLikelihood, criterion=model.criterion))
-        fit = polish(engine, rough, tol * ML_PRECISION, max_iter)
+    if settings.inference == "ml":
+        engine, rough = search(partial(MaximumLikelihood, criterion=settings.criterion))
+        return _finish(engine, polish(engine, rough, tol * ML_PRECISION, max_iter))
+    engine, fit = search(partial(Variational, prior=prior))
+    if settings.inference == "variational":
+        return _finish(engine, fit)
+
+    # Densities of different dimension cannot be compared, so the evidence has found the start.
+    engine = PosteriorMode(data, prior, settings.hyperparameters)
+    columns = replace(fit.state.columns, variances=np.zeros_like(fit.state.columns.variances))
+    state = replace(engine.start(), columns=columns, noise=fit.state.noise)
+    if engine.is_sparse:
+        fit = settle(engine, state, settings.loading_tol, max_iter)
     else:
-        settings = Hyperparameters(
-            model.spike_variance, slab_variance(model), model.inclusion_a, model.inclusion_b,
-            model.noise_df, model.noise_scale, model.coef_variance,
-        )  # fmt: skip
-        engine = PosteriorMode(data, model.prior, settings)
-        # Densities of different dimension cannot be compared, so the evidence finds the start.
-        found = search(variational)[1].state
-        columns = replace(found.columns, variances=np.zeros_like(found.columns.variances))
-        state = replace(engine.start(), columns=columns, noise=found.noise)
-        if model.prior == "flat":
-            fit = ascend(
-                engine, engine.step(state).following, np.zeros_like(ranks.free), tol / 100, max_iter
-            )
-        else:
-            fit = settle(engine, state, model.loading_tol, max_iter)
-        n_emptied = len(columns) - len(fit.state.columns)
-    return _finish(engine, fit, model.inference == "ml" or model.prior == "flat", n_emptied)
+        state = engine.step(state).following
+        fit = ascend(engine, state, np.zeros_like(ranks.free), tol / 100, max_iter)
+    return _finish(engine, fit, n_emptied=len(columns) - len(fit.state.columns))
 
 
-def _finish(engine: Inference, fit: Fit, dense: bool, n_emptied: int) -> Solution:
+def _finish(engine: Inference, fit: Fit, n_emptied: int = 0) -> Solution:
     data, state = engine.data, fit.state
     columns = state.columns
     loadings, variances = columns.loadings.copy(), engine.reported_variances(fit.last)
-    for group in np.unique(columns.owner) if dense else ():
+    for group in () if engine.is_sparse else np.unique(columns.owner):
         own = columns.owner == group
         rotation = varimax(loadings[own])
         loadings[own], variances[own] = rotation @ loadings[own], rotation**2 @ variances[own]
     # The factors' own sample variance leaves the scale of a column in doubt.
     draws = np.append(engine.sizes, engine.sizes.sum())[columns.owner]
     variances += loadings**2 / (2 * draws.clip(1))[:, None]
-    loadings *= np.where((loadings**3).sum(axis=1, keepdims=True) < 0, -1, 1)
+    loadings *= np.where(np.vecdot(loadings**2, loadings)[:, None] < 0, -1, 1)
     order = np.lexsort((-(loadings**2).sum(axis=1), columns.owner))
 
     # Where a study says nothing of a feature's noise, it gets the other studies'.
@@ -119,18 +120,3 @@ def _finish(engine: Inference, fit: Fit, dense: bool, n_emptied: int) -> Solutio
         noise_prior.estimate_pull(fit.last.residual_squares, data.freedom),
         fit.converged, engine.n_passes, np.array(fit.trace),
     )  # fmt: skip
-
-
-def effect_errors(data: Data) -> tuple[np.ndarray, np.ndarray]:
-    """Standard errors of the effects (features x covariates), and their degrees of freedom.
-
-    They come from each feature's marginal variance in each study, factors included.
-    """
-    weights, freedom = data.weights, data.freedom
-    total = freedom.sum(axis=0)
-    overall = (weights * data.squares).sum(axis=0) / total.clip(1e-6)
-    variances = (data.squares + 4 * overall / (weights + 1e-300)) / (freedom + 4)
-    bread = np.linalg.inv(data.regression.information(weights))
-    meat = data.regression.information(weights**2 * variances * data.measured)
-    errors = np.sqrt(np.einsum("jab,jbc,jca->ja", bread, meat, bread, optimize=True).clip(0))
-    return errors * data.scale[:, None], total

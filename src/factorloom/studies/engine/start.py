@@ -6,6 +6,7 @@ The start of a fit is this, applied to the model with no factors.
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy.linalg import eigh
 
 from factorloom.studies.engine.blocks import Data
 from factorloom.studies.engine.expectation import FactorPosterior
@@ -17,6 +18,8 @@ from factorloom.studies.engine.state import SHARED, Columns, State
 SPECIFIC_SHARE = 0.25
 # Among fewer features, the noise and the other factors hide a new one until it is fitted with them.
 FEW_FEATURES = 100
+# Up to this many rows, or features, exact singular vectors cost no more than randomised ones.
+EXACT_SIDE = 300
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,16 @@ class Residuals:
             first = row
             for block in blocks:
                 residual = block.residual(state.study_offsets(study))
+                part = values[row : row + len(residual)]
+                part[:] = residual
                 if len(own):
                     observed = None if block.missing is None else 1.0 - block.missing
-                    fitted = posterior(residual, observed)[0].T @ own.loadings
-                    if observed is not None:
-                        fitted *= observed
-                    residual = np.subtract(residual, fitted, out=fitted)
-                np.multiply(residual, factor, out=values[row : row + len(residual)])
-                row += len(residual)
+                    scores = posterior(residual, observed)[0].astype(np.float32)
+                    part -= np.dot(scores.T, own.loadings.astype(np.float32))
+                part *= factor.astype(np.float32)
+                if block.missing is not None:
+                    part *= ~block.missing
+                row += len(part)
             spans.append(slice(first, row))
         coverage = data.counts / data.sizes[:, None]
         noise = coverage * state.noise / np.outer(level, scale) ** 2
@@ -88,14 +93,13 @@ def leading_scores(
     """The first left singular vectors (rank x rows) and squared singular values."""
     wide = matrix.shape[0] <= matrix.shape[1]
     short = matrix if wide else matrix.T
-    if len(short) <= 3 * rank + 40:
-        power, vectors = np.linalg.eigh((short @ short.T).astype(float))
+    if len(short) <= max(EXACT_SIDE, 8 * rank):
+        wanted = max(len(short) - rank, 0), len(short) - 1
+        power, vectors = eigh(short @ short.T, subset_by_index=wanted, check_finite=False)
     else:
         basis = rng.standard_normal((len(short), rank + 4), dtype=np.float32)
-        gram = short @ short.T if len(short) < 16 * rank else None
         for _ in range(4):
-            product = short @ (short.T @ basis) if gram is None else gram @ basis
-            basis = np.linalg.qr(product)[0]
+            basis = np.linalg.qr(short @ (short.T @ basis))[0]
         image = (short.T @ basis).astype(float)
         power, vectors = np.linalg.eigh(image.T @ image)
         vectors = basis @ vectors

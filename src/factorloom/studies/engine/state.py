@@ -1,6 +1,7 @@
 """The parameters that change during a fit, in standardised units."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -47,6 +48,10 @@ class Columns:
     def of_study(self, study: int) -> np.ndarray:
         """The positions of the shared columns and the study's own."""
         return np.flatnonzero((self.owner == SHARED) | (self.owner == study))
+
+    def own_spans(self, n_studies: int) -> list[slice]:
+        """Where each study's own columns lie."""
+        return [slice(*ends) for ends in pairwise(self.ranks(n_studies).cumsum().tolist())]
 
     def ranks(self, n_studies: int) -> np.ndarray:
         """The number of shared columns, then of each study's own."""

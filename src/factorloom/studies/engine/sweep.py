@@ -1,60 +1,60 @@
 """Moves of the loading columns that every way of fitting uses."""
 
 from collections.abc import Callable
-from itertools import pairwise
 
 import numpy as np
 
 from factorloom.studies.engine.expectation import Sums, times
 from factorloom.studies.engine.state import Columns
 
-# Sets column k of the new columns from A and B, and returns its loadings.
-ColumnUpdate = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
+# Takes a column's position and its B, and returns its new loadings.
+ColumnUpdate = Callable[[int, np.ndarray], np.ndarray]
 
 
-def sweep(
-    columns: Columns, sums: list[Sums], tau: np.ndarray, update: ColumnUpdate
-) -> tuple[np.ndarray, np.ndarray]:
-    """Update the columns in sequence, all features at once. Returns the loadings and A."""
-    loadings, precision = columns.loadings.copy(), np.empty_like(columns.loadings)
-    edges = np.cumsum(columns.ranks(len(sums)))
-    n = edges[0]
-    spans = [slice(start, stop) for start, stop in pairwise(edges)]
+def curvature(columns: Columns, sums: list[Sums], tau: np.ndarray) -> np.ndarray:
+    """Columns x features: A, the precision that the data give each loading."""
+    n, precision = columns.n_shared, np.zeros_like(columns.loadings)
+    for part, weight, own in zip(sums, tau, columns.own_spans(len(sums)), strict=True):
+        each = np.atleast_2d(part.moments_seen.diagonal()).T * weight
+        precision[:n] += each[:n]
+        precision[own] = each[n:]
+    return precision
 
-    def run(span: slice, target: np.ndarray, grams: np.ndarray, weights: np.ndarray) -> None:
+
+def sweep(columns: Columns, sums: list[Sums], tau: np.ndarray, update: ColumnUpdate) -> np.ndarray:
+    """The loadings after updating the columns in sequence, all features at once."""
+    loadings, n = columns.loadings.copy(), columns.n_shared
+    studies = list(zip(sums, tau, columns.own_spans(len(sums)), strict=True))
+
+    def update_group(
+        span: slice, target: np.ndarray, grams: list[np.ndarray], weights: np.ndarray
+    ) -> None:
         group = loadings[span]
-        if weights.ndim == 2:
-            precision[span] = grams.diagonal(axis1=1, axis2=2).T @ weights
+        if all(gram.ndim == 2 for gram in grams):
+            by_study = np.stack(grams, axis=1)
+            others = (np.einsum("sj,sj->j", row @ group, weights) for row in by_study)
         else:
-            precision[span] = grams.diagonal().T * weights
-        for k, position in enumerate(range(span.start, span.stop)):
-            if weights.ndim == 2:
-                fitted = np.einsum("sj,sj->j", grams[:, k] @ group, weights)
-            else:
-                fitted = np.einsum("lj,lj->j", grams[k], group) * weights
-            a = precision[position]
-            group[k] = update(position, a, target[k] - fitted + a * group[k])
+            by_feature = np.zeros((len(group), *group.shape))
+            for gram, weight in zip(grams, weights, strict=True):
+                by_feature += np.atleast_3d(gram) * weight
+            others = (np.einsum("lj,lj->j", row, group) for row in by_feature)
+        for k in range(len(group)):
+            group[k] = 0
+            group[k] = update(span.start + k, target[k] - next(others))
 
     if n:
         target = np.zeros_like(loadings[:n])
-        for part, weight, span in zip(sums, tau, spans, strict=True):
-            target += weight * (part.cross[:n] - times(part.moments_seen[:n, n:], loadings[span]))
-        if all(part.moments_seen.ndim == 2 for part in sums):
-            run(slice(0, n), target, np.array([part.moments[:n, :n] for part in sums]), tau)
-        else:
-            gram = np.zeros((n, *target.shape))
-            for part, weight in zip(sums, tau, strict=True):
-                gram += np.atleast_3d(part.moments_seen[:n, :n]) * weight
-            run(slice(0, n), target, gram, np.ones(1))
-    for part, weight, span in zip(sums, tau, spans, strict=True):
-        if span.stop > span.start:
-            gram = part.moments_seen
-            target = weight * (part.cross[n:] - times(gram[n:, :n], loadings[:n]))
-            if gram.ndim == 2:
-                run(span, target, gram[None, n:, n:], weight[None])
-            else:
-                run(span, target, gram[n:, n:], weight)
-    return loadings, precision
+        for part, weight, own in studies:
+            cross = part.cross[:n]
+            if own.stop > own.start:
+                cross = cross - times(part.moments_seen[:n, n:], loadings[own])
+            target += weight * cross
+        update_group(slice(0, n), target, [part.moments_seen[:n, :n] for part in sums], tau)
+    for part, weight, own in studies:
+        if own.stop > own.start:
+            target = weight * (part.cross[n:] - times(part.moments_seen[n:, :n], loadings[:n]))
+            update_group(own, target, [part.moments_seen[n:, n:]], weight[None])
+    return loadings
 
 
 def decorrelate(columns: Columns, moments: list[np.ndarray], sizes: np.ndarray) -> np.ndarray:

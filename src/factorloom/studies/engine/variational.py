@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from factorloom.studies.engine import noise as noise_prior
-from factorloom.studies.engine import priors
 from factorloom.studies.engine.blocks import Data
 from factorloom.studies.engine.expectation import Sums
 from factorloom.studies.engine.inference import Inference, Pass
 from factorloom.studies.engine.noise import NOISE_FLOOR
+from factorloom.studies.engine.priors import LoadingPosterior
 from factorloom.studies.engine.state import Columns, State
-from factorloom.studies.engine.sweep import sweep
+from factorloom.studies.engine.sweep import curvature, sweep
 
 
 class Variational(Inference):
@@ -19,8 +19,8 @@ class Variational(Inference):
 
     def __init__(self, data: Data, prior: str) -> None:
         super().__init__(data, data.free_sizes, data.freedom)
-        self.prior = prior
-        self._set_pull(10.0)
+        self.prior, self.is_sparse = prior, prior != "flat"
+        self._set_pull(noise_prior.USUAL_PULL)
         # A column's zeta and l1 are fitted to the data, which has to be paid for.
         self.overhead = np.log(data.n_features) + 1
 
@@ -43,37 +43,27 @@ class Variational(Inference):
     def update_columns(
         self, columns: Columns, sums: list[Sums], tau: np.ndarray
     ) -> tuple[Columns, np.ndarray]:
-        non_local, dense = self.prior == "nonlocal", self.prior == "flat"
-        log_odds, second, target = np.empty((3, *columns.loadings.shape))
-        inclusion = np.ones_like(second)
-        prior_odds = np.log(columns.rate / (1 - columns.rate))
-
-        def update(k: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-            log_odds[k], mean, second[k] = priors.slab_posterior(a, b, columns.slab[k], non_local)
-            target[k] = b
-            if dense:
-                return mean
-            log_odds[k] += prior_odds[k]
-            inclusion[k] = 1 / (1 + np.exp(-np.maximum(log_odds[k], -40)))
-            return inclusion[k] * mean
-
-        loadings, precision = sweep(columns, sums, tau, update)
-        second *= inclusion
-        n_features = self.data.n_features
+        n_features, non_local = self.data.n_features, self.prior == "nonlocal"
+        precision = curvature(columns, sums, tau)
+        before = columns.rate if self.is_sparse else np.ones(len(columns))
+        posterior = LoadingPosterior(precision, columns.slab, before, non_local)
+        loadings = sweep(columns, sums, tau, posterior.update)
+        second, inclusion = posterior.second_moments(), posterior.inclusion
         # The divergence of q from the prior is its expected log-likelihood less the log evidence.
-        cost = (target * loadings - precision * second / 2).sum(axis=1) + self.overhead
-        included = inclusion.sum(axis=1)
-        rate = (included / n_features).clip(0.5 / n_features, 1 - 0.5 / n_features)
-        if dense:
-            cost -= log_odds.sum(axis=1)
-        else:
-            cost -= (np.maximum(log_odds, -40) - np.log(inclusion)).sum(axis=1)
-            cost -= included * np.log(rate / columns.rate) + included * np.log1p(-columns.rate)
-            cost -= (n_features - included) * np.log1p(-rate)
+        cost = np.vecdot(posterior.target, loadings) - np.vecdot(precision, second) / 2
+        cost += self.overhead - posterior.log_evidence()
+
+        # Then zeta and l1 move to their best values, and the divergence falls.
+        included, rate = inclusion.sum(axis=1), before
+        if self.is_sparse:
+            rate = (included / n_features).clip(0.5 / n_features, 1 - 0.5 / n_features)
+            cost -= included * np.log(rate / before)
+            cost -= (n_features - included) * np.log((1 - rate) / (1 - before))
         shape, power = (3 if non_local else 1) * included, second.sum(axis=1)
         slab = np.maximum(power / shape, 1e-8)
         cost += (shape * np.log(slab / columns.slab) + power * (1 / slab - 1 / columns.slab)) / 2
-        variances = np.maximum(second - loadings**2, 0)
+        second -= loadings**2
+        variances = np.maximum(second, 0, out=second)
         return Columns(columns.owner, loadings, variances, inclusion, rate, slab, cost), precision
 
     def update_noise(self, state: State, squares: np.ndarray) -> State:
@@ -105,10 +95,10 @@ class Variational(Inference):
             return data.coefficients
         noise, signal = np.empty((2, *data.coefficients.shape))
         for study in range(len(noise)):
-            columns = state.columns.take(state.columns.of_study(study))
-            sums = self.expect(state, study, columns)
-            noise[study] = sums.noise_products(columns.loadings) * data.measured[study]
-            signal[study] = sums.design_scores @ columns.loadings * data.measured[study]
+            own = state.columns.of_study(study)
+            sums, loadings = self.expect(state, study, own), state.columns.loadings[own]
+            noise[study] = sums.noise_products(loadings) * data.measured[study]
+            signal[study] = sums.design_scores @ loadings * data.measured[study]
         return (
             super().reported_coefficients(done)
             + data.regression.solve(noise, data.weights)
