@@ -1,7 +1,7 @@
 """The work of the `studies` commands, and the files and words in which they give its results."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.reading import read_for_model
 from factorloom.studies.validation import Validation, validate_studies
 from factorloom.threads import helper_threads
+
+Result = tuple[str, pd.DataFrame]  # a file's name, and its table
 
 
 def fit(
@@ -56,8 +58,11 @@ def fit(
         "remove": remove,
     }
     model.save(folder / "model.h5")
-    results = _sample_tables(model, data, remove) | _model_tables(model)
-    with _writing(results | (_validation_tables(validation) if validation else {}), folder):
+    with _writing(folder) as write:
+        results = write(_sample_tables(model, data, remove))
+        results |= write(_model_tables(model).items())
+        if validation is not None:
+            write(_validation_tables(validation).items())
         write_study_report(
             model,
             folder / "report.html",
@@ -89,12 +94,12 @@ def apply(
     data = read_for_model(model, tables, **reading)
     remove = remove or model.metadata_.get("remove", ())
     remove = find_columns(remove, list(model.design_.levels), "--remove, among the covariates")
-    results = _sample_tables(model, data, remove)
-    likelihoods = results["log_likelihood.csv"]
-    data.warnings += _misfit(model, data.X, likelihoods)
-    notes = [_say_what_was_read(data), *data.notes]
-    shown = data.X, results["corrected.csv"], results["scores.csv"], likelihoods
-    with _writing(results, folder):
+    with _writing(folder) as write:
+        results = write(_sample_tables(model, data, remove))
+        likelihoods = results["log_likelihood.csv"]
+        data.warnings += _misfit(model, data.X, likelihoods)
+        notes = [_say_what_was_read(data), *data.notes]
+        shown = data.X, results["corrected.csv"], results["scores.csv"], likelihoods
         write_new_samples_report(folder / "report.html", *shown, notes, data.warnings)
 
 
@@ -144,7 +149,8 @@ def _validate(model: FactorRegression, data: StudyData, checks: Checks) -> Valid
 
 def _misfit(model: FactorRegression, X: pd.DataFrame, likelihoods: pd.DataFrame) -> list[str]:
     """Notice samples of a known study that are nowhere near it, as with the wrong units."""
-    known = likelihoods["study"].map(label_text).isin([label_text(s) for s in model.studies_])
+    fitted, study = set(map(label_text, model.studies_)), likelihoods["study"]
+    known = study.isin([label for label in study.unique() if label_text(label) in fitted])
     usual = model.log_likelihood_ / model.study_sizes_.sum() / len(model.loadings_)
     each = likelihoods["log_likelihood"] / X.notna().sum(axis=1)
     if not known.any() or each[known].median() > usual - 5:
@@ -187,18 +193,16 @@ def _model_tables(model: FactorRegression) -> dict[str, pd.DataFrame]:
 
 def _sample_tables(
     model: FactorRegression, data: StudyData, remove: Sequence[str]
-) -> dict[str, pd.DataFrame]:
+) -> Iterator[Result]:
+    """The largest comes first, to be written while the others are computed."""
     given: dict[str, Any] = {"X": data.X, "study": data.study, "covariates": data.covariates}
+    yield "corrected.csv", model.correct(**given, remove=remove)
+    yield "scores.csv", model.transform(**given)
     study = study_labels(data.study, data.X.index).rename("study")
-    tables = {
-        "scores.csv": model.transform(**given),
-        "log_likelihood.csv": pd.concat([study, model.score_samples(**given)], axis=1),
-        "corrected.csv": model.correct(**given, remove=remove),
-    }
+    yield "log_likelihood.csv", pd.concat([study, model.score_samples(**given)], axis=1)
     if any(model.n_specific_.values()):
         own = pd.concat(model.specific_scores(**given).values())
-        tables["specific_scores.csv"] = study.to_frame().join(own)
-    return tables
+        yield "specific_scores.csv", study.to_frame().join(own)
 
 
 def _validation_tables(validation: Validation) -> dict[str, pd.DataFrame]:
@@ -212,13 +216,18 @@ def _validation_tables(validation: Validation) -> dict[str, pd.DataFrame]:
 
 
 @contextmanager
-def _writing(tables: dict[str, pd.DataFrame], folder: Path) -> Iterator[None]:
-    """Write the tables while the block draws the report. Arrow needs no Python to spell numbers."""
-    largest_first = sorted(tables, key=lambda name: -tables[name].size)
+def _writing(folder: Path) -> Iterator[Callable[[Iterable[Result]], dict[str, pd.DataFrame]]]:
+    """Yield a function that starts to write tables, and returns them. Other threads finish."""
+    started = []
+
+    def write(results: Iterable[Result]) -> dict[str, pd.DataFrame]:
+        tables = {}
+        for name, table in results:
+            tables[name] = table
+            started.append(pool.submit(write_csv, table, folder / name))
+        return tables
+
     with helper_threads(None, 2) as pool:
-        writing = [pool.submit(write_csv, tables[name], folder / name) for name in largest_first]
-        try:
-            yield
-        finally:
-            for each in writing:
-                each.result()
+        yield write
+        for each in started:
+            each.result()
