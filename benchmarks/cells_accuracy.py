@@ -10,6 +10,7 @@ from painted import patterns, stored_cells
 from scipy.optimize import linear_sum_assignment
 
 import factorloom as fl
+from factorloom.cells.experiments import shuffle_genes
 
 SHAPES = ["nucleus", "cytoplasm", "focus", "perinuclear", "edge"]
 
@@ -60,7 +61,8 @@ def recovery():
         "1,000 painted cells": painted(1000, 100, seeds=1),
         "1,000 painted cells of 100 molecules": painted(1000, 100, intensity=2.6),
         "60 elongated cells": shaped(elongation=2.5),
-        "10 factors, 60 painted cells": painted(60, 100, 10, seeds=2),
+        "10 factors, 60 painted cells": painted(60, 100, 10),
+        "20 factors, 1,000 painted cells": painted(1000, 200, 20, seeds=1),
         "600 cells of 100": shaped(3, patterns=anatomy, **sparse),
         "600 cells of 100, outlined": shaped(3, patterns=anatomy, **sparse),
     }
@@ -117,10 +119,7 @@ def real():
         for given, (table, shapes) in inputs.items():
             density = timed_fit(table, 3, shapes)[0].score(molecules[held])
             print(f"{name}, {given}: held-out log density {density:.4f}")
-        genes = molecules.groupby("cell", observed=True)["gene"].transform(random.permutation)
-        chosen = [
-            timed_fit(t, "auto")[0].n_factors_ for t in (molecules, molecules.assign(gene=genes))
-        ]
+        chosen = [timed_fit(t, "auto")[0].n_factors_ for t in (molecules, shuffle_genes(molecules))]
         print(f"{name}: factors as given, and with genes shuffled: {chosen}")
     scores = pd.read_csv(
         public_data() / "cells/reference/xia2019_u2os_scores.csv", index_col="gene"

@@ -2,6 +2,7 @@
 
 python benchmarks/cells_scale.py --cells 100000 1000000     # time and memory at two sizes
 python benchmarks/cells_scale.py --cells 100000 --cpus 2 1  # two CPUs against one
+python benchmarks/cells_scale.py --cells 100000 --cpus --threads 3  # the same for `fit` alone
 python benchmarks/cells_scale.py --cells 100000 --outlines  # of cells and nuclei
 python benchmarks/cells_scale.py --cells 100000 --all-cells # against learning on every cell
 python benchmarks/cells_scale.py --cells 1 --molecules 1000000
@@ -15,14 +16,16 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from measure import best_time
 from scipy.optimize import linear_sum_assignment
 from slides import Slide
 
-from factorloom import FISHFactor
+from factorloom import FISHFactor, simulate_cells
 from factorloom.cells.streaming import plan, store
 
 WELL_SEEN = 1000
@@ -52,6 +55,14 @@ def agreement(model, other):
     return f"r {r[linear_sum_assignment(-r)].min():.4f} over {len(genes):,} genes"
 
 
+def compare_threads(path, n_factors, repeats):
+    """`fit` from the file on two threads and on one, in turn, so that both meet the same load."""
+    FISHFactor(3).fit(simulate_cells(4).molecules)  # loads the compiled code
+    fits = [partial(FISHFactor(n_factors, n_jobs=n_jobs).fit, path) for n_jobs in (2, 1)]
+    two, one = np.median([[best_time(fit, 1) for fit in fits] for _ in range(repeats)], axis=0)
+    print(f"fit: {two:.1f} s on two threads, {one:.1f} s on one, ratio {one / two:.2f}")
+
+
 def learn_on_all_cells(path, n_factors):
     plan.LEARNING_MOLECULES = plan.MOST_LEARNING_CELLS = store.MOST_HELD = sys.maxsize
     return FISHFactor(n_factors).fit(pd.read_parquet(path, read_dictionary=["gene", "cell"]))
@@ -64,6 +75,7 @@ def main():
     parser.add_argument("--genes", type=int, default=5000)
     parser.add_argument("--factors", type=int, default=3)
     parser.add_argument("--cpus", type=int, nargs="*", default=[2], help="none: only simulate")
+    parser.add_argument("--threads", type=int, help="time `fit` this often on 2 threads and on 1")
     parser.add_argument("--format", choices=["parquet", "csv"], default="parquet")
     parser.add_argument("--outlines", action="store_true", help="of cells and nuclei")
     parser.add_argument("--all-cells", action="store_true", help="also learn on every cell")
@@ -80,8 +92,8 @@ def main():
             sizes = (n_cells, options.molecules, options.genes, options.factors)
             slide, path = Slide(*sizes), folder / f"{'_'.join(map(str, sizes))}.{options.format}"
             if not path.exists():
-                slide.write(partial := path.with_stem("partial"))
-                partial.rename(path)
+                slide.write(unfinished := path.with_stem("partial"))
+                unfinished.rename(path)
             outlines = path.with_name(f"{path.stem}_outlines.parquet")
             if options.outlines and not outlines.exists():
                 slide.write_outlines(outlines)
@@ -97,6 +109,8 @@ def main():
                     f"in {loading:.2f} s; against the truth {agreement(model, slide.weights)}",
                     flush=True,
                 )
+            if options.threads:
+                compare_threads(path, options.factors, options.threads)
             if options.all_cells:
                 other = learn_on_all_cells(path, options.factors).weights_
                 print(f"Against learning on all cells: {agreement(model, other)}")

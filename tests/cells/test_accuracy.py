@@ -8,6 +8,7 @@ from painted import patterns, stored_cells
 from scipy.optimize import linear_sum_assignment
 
 import factorloom as fl
+from factorloom.cells.experiments import repeat_detections, shuffle_genes
 
 
 def mean_scores(cases, n_factors=3):
@@ -23,12 +24,6 @@ def matched(first, second):
 
 def tidy(public_data, name):
     return pd.read_parquet(public_data / f"cells/tidy/{name}.parquet")
-
-
-def shuffled_within_cells(molecules):
-    random = np.random.default_rng(0)
-    genes = molecules.groupby("cell", observed=True)["gene"].transform(random.permutation)
-    return molecules.assign(gene=genes)
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +58,13 @@ def test_elongated_cells_with_a_nucleus_a_hard_edge_and_a_focus():
     cases = (fl.simulate_cells(elongation=2.5, random_state=seed) for seed in range(10, 13))
     weight_r, factor_r = mean_scores(cases)
     assert weight_r >= 0.98 and factor_r >= 0.92
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_ten_factors_are_found_from_any_seed(seed):
+    cells = fl.simulate_painted(60, 100, 10, patterns=patterns(), random_state=0)
+    model = fl.FISHFactor(10, random_state=seed).fit(cells.molecules)
+    assert matched(cells.weights, model.weights_)[1].min() > 0.7
 
 
 def test_projecting_unseen_cells_is_as_good_as_fitting_them():
@@ -171,12 +173,7 @@ def test_auto_finds_a_pattern_of_two_genes_in_a_hundred():
 
 def test_auto_is_not_fooled_by_repeated_detections():
     once = fl.simulate_cells(20, molecules=1000, patterns=["uniform"]).molecules
-    random = np.random.default_rng(0)
-    repeated = once.loc[once.index.repeat(random.integers(1, 6, len(once)))]
-    repeated = repeated.assign(
-        **{a: repeated[a] + random.normal(0, 0.04, len(repeated)) for a in "xy"}
-    )
-    model = fl.FISHFactor().fit(repeated)
+    model = fl.FISHFactor().fit(repeat_detections(once, 2, 0.04))
     assert model.n_factors_ == 1
     assert model.cells_["molecules"].sum() == pytest.approx(len(once), rel=0.05)
 
@@ -184,11 +181,11 @@ def test_auto_is_not_fooled_by_repeated_detections():
 def test_auto_on_u2os_cells_as_given_and_shuffled(public_data):
     molecules = tidy(public_data, "merfish_u2os_30cells")
     assert 3 <= fl.FISHFactor().fit(molecules).n_factors_ <= 6
-    assert fl.FISHFactor().fit(shuffled_within_cells(molecules)).n_factors_ == 1
+    assert fl.FISHFactor().fit(shuffle_genes(molecules)).n_factors_ == 1
 
 
 def test_auto_finds_one_factor_in_shuffled_tissue(public_data):
-    molecules = shuffled_within_cells(tidy(public_data, "xenium_breast_3d"))
+    molecules = shuffle_genes(tidy(public_data, "xenium_breast_3d"))
     assert fl.FISHFactor().fit(molecules).n_factors_ == 1
 
 
@@ -218,7 +215,7 @@ def test_nuclei_halve_the_factor_error_of_sparse_cells():
 @pytest.mark.parametrize(
     "name", ["merfish_u2os_30cells", "seqfish_3t3_2cells_205genes", "xenium_breast_3d"]
 )
-def test_known_nuclei_raise_held_out_density(public_data, name):
+def test_outlines_of_cells_and_nuclei_raise_held_out_density(public_data, name):
     molecules = tidy(public_data, name)
     held = np.random.default_rng(0).random(len(molecules)) < 0.2
     bare = molecules[~held].drop(columns="in_nucleus")

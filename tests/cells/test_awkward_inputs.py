@@ -86,6 +86,9 @@ def test_broken_outlines_are_repaired_or_estimated():
     model = fit(TABLE, outlines=shapes)
     np.testing.assert_allclose(model.cells_["area"], 100 * np.pi, rtol=0.2)
     assert DATA.score(model)[0] > 0.95
+    assert (
+        "Cells with no outline, whose extent was estimated from the molecules: 1." in model.notes_
+    )
 
 
 def test_tiny_and_collinear_cells_are_skipped():

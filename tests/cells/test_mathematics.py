@@ -15,11 +15,13 @@ from factorloom.cells.fitting import refine
 from factorloom.cells.fitting.basis import make_basis
 from factorloom.cells.fitting.loop import settle
 from factorloom.cells.fitting.shared import Shared
+from factorloom.cells.fitting.start import Embedding, first_weights
 from factorloom.cells.fitting.votes import collect_votes
 from factorloom.cells.fitting.weights import Tally, best_weights
 from factorloom.cells.geometry import profiles
 from factorloom.cells.passes.keys import genes_of, positions_of
-from factorloom.cells.passes.products import multiply
+from factorloom.cells.passes.products import invert, multiply
+from factorloom.cells.results.fitted import Located
 from factorloom.cells.streaming.sample import learning_blocks
 from factorloom.cells.streaming.store import CellStore, Selection
 
@@ -250,3 +252,29 @@ def test_log_density_integrates_to_one(molecules, outlined, dimensions):
 def test_products_of_tiny_matrices_agree_with_numpy(left, right):
     left, right = (np.random.default_rng(0).random(shape, np.float32) for shape in (left, right))
     np.testing.assert_allclose(multiply(left, right), left @ right, rtol=1e-5)
+
+
+def test_inverses_of_tiny_matrices_agree_with_numpy():
+    roots = np.random.default_rng(0).normal(size=(2, 7, 4, 6))
+    matrices = roots @ roots.swapaxes(2, 3)
+    found = invert(np.moveaxis(matrices, 1, 3).copy())
+    np.testing.assert_allclose(np.moveaxis(found, 3, 1), np.linalg.inv(matrices))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 6), (3, 5, 4)])
+def test_points_are_interpolated_as_by_scipy(shape):
+    random = np.random.default_rng(0)
+    grids, fractions = random.random((2, 3, np.prod(shape))), random.uniform(-0.2, 1.2, (3, 50))
+    axes = [np.linspace(0, 1, size) for size in shape if size > 1]
+    by_scipy = RegularGridInterpolator(axes, grids[1].T.reshape(*map(len, axes), 3))
+    expected = by_scipy(np.clip(fractions[-len(axes) :].T, 0, 1))
+    found = Located(np.ones(50, int), fractions).interpolate(grids, shape)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_the_start_finds_the_corners_of_a_turned_and_stretched_simplex():
+    random = np.random.default_rng(0)
+    weights = random.dirichlet(np.full(8, 0.5), 1000)
+    embedding = Embedding(weights @ random.normal(size=(8, 7)), np.ones(1000))
+    agreement = np.corrcoef(weights.T, first_weights(embedding, 8, seed=0).T)[:8, 8:]
+    assert agreement.max(axis=1).min() > 0.97

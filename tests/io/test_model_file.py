@@ -14,10 +14,9 @@ from factorloom.io.results.model_file import (
     model_kind,
     open_model,
     read_model,
-    read_tree,
     write_model,
-    write_tree,
 )
+from factorloom.io.results.trees import read_tree, write_tree
 
 
 def assert_same(found, wanted):

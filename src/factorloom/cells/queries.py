@@ -25,6 +25,7 @@ class Queries:
     """These methods are FISHFactor's, which sets the attributes that they read."""
 
     dimensions: int
+    n_jobs: int | None
     n_factors_: int
     weights_: pd.DataFrame
     weights_sd_: pd.DataFrame
@@ -69,9 +70,11 @@ class Queries:
         hold has the mean weights.
         """
         table, weights, gene = self._with_weights(molecules)
-        values = self._atlas.evaluate(
-            table, self.dimensions, 1, lambda b, at, rows: b.log_density(at, weights[gene[rows]])
-        )
+
+        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
+            return block.log_density(at, weights.take(gene[rows], axis=0))
+
+        values = self._atlas.evaluate(table, self.dimensions, 1, answer, self.n_jobs)
         return pd.Series(values[:, 0], table.index, name="log_density")
 
     def score(self, molecules: pd.DataFrame | Molecules, y: None = None) -> float:
@@ -82,7 +85,9 @@ class Queries:
         """Where rows of cell, x and y lie along `profiles_`, or NaN where that is unknown."""
         check_is_fitted(self)
         table, radii = _as_table(points), self.profiles_.index
-        values = self._atlas.evaluate(table, 2, 1, lambda b, at, _: radii_at(b, at, radii[0] < 0))
+        values = self._atlas.evaluate(
+            table, 2, 1, lambda b, at, _: radii_at(b, at, radii[0] < 0), self.n_jobs
+        )
         return pd.Series(values[:, 0], table.index, name=radii.name)
 
     def factor_images(self, cell: object, pixels: int = 100) -> FactorImages:
@@ -106,8 +111,8 @@ class Queries:
     def _by_factor(self, points: pd.DataFrame | Molecules, answer: Any) -> pd.DataFrame:
         check_is_fitted(self)
         table = _as_table(points)
-        values = self._atlas.evaluate(table, self.dimensions, self.n_factors_, answer)
-        return pd.DataFrame(values, table.index, self.weights_.columns)
+        values = self._atlas.evaluate(table, self.dimensions, self.n_factors_, answer, self.n_jobs)
+        return pd.DataFrame(values, table.index, self.weights_.columns, copy=False)
 
     def _with_weights(self, molecules: Any) -> tuple[pd.DataFrame, Floats, Rows]:
         """The table, the weights with a last row for unknown genes, and each molecule's row."""

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.results.atlas import MOST_HELD, Atlas
-from factorloom.io.results.model_file import create_model, open_model, read_tree, write_tree
+from factorloom.io.results.model_file import create_model, open_model
 from factorloom.io.results.records import read_records, write_records
-from factorloom.io.results.trees import reporting_damage
+from factorloom.io.results.trees import read_tree, reporting_damage, write_tree
 
 if TYPE_CHECKING:
     from factorloom.cells.estimator import FISHFactor

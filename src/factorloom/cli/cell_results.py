@@ -56,17 +56,21 @@ def write_model(model: FISHFactor, folder: Path) -> None:
         "profiles.csv": model.profiles_,
         "skipped_cells.csv": model.skipped_cells_.to_frame(),
     }
-    # Saving mostly waits for the disk, and the report is drawn meanwhile.
+
+    def write_files() -> None:
+        model.save(folder / "model.h5")
+        for name, table in tables.items():
+            write_csv(table, folder / name)
+
+    # Drawing holds Python's lock, which writing hardly needs.
     with helper_threads(model.n_jobs, 1) as pool:
-        saving = pool.submit(model.save, folder / "model.h5")
+        writing = pool.submit(write_files)
         try:
-            for name, table in tables.items():
-                write_csv(table, folder / name)
             say(*map(as_options, words.what_was_read(model)), "", *words.findings(model))
             say(*(f"Warning: {as_options(text)}" for text in words.cautions(model)), error=True)
             write_cell_report(model, folder / "report.html", files=tables)
         finally:
-            saving.result()
+            writing.result()
 
 
 def write_comparison(model: FISHFactor, found: Comparison, folder: Path) -> None:

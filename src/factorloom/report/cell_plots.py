@@ -44,8 +44,10 @@ def plot_weights(model: FISHFactor, *, ax: Axes | None = None) -> Axes:
     # Plain text is drawn several times faster than as many ticks.
     style = {"rotation": 90, "fontsize": 6 if len(names) > 50 else 8, "ha": "center", "va": "top"}
     ax.set_xticks([])
+    longest = sorted(names, key=len)[-5:]  # which the layout need make room for
     for column, name in enumerate(names):
-        ax.text(column, -0.02, name, style, transform=ax.get_xaxis_transform())
+        text = ax.text(column, -0.02, name, style, transform=ax.get_xaxis_transform())
+        text.set_in_layout(name in longest)
     ax.set_yticks(range(model.n_factors_), [factor_name(model, factor) for factor in weights])
     ax.tick_params(length=0)
     ax.spines[:].set_visible(False)

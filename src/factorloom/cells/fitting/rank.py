@@ -13,7 +13,7 @@ from factorloom.cells.fitting.start import embed_genes, first_weights
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.passes import kernel
 from factorloom.cells.passes.arrays import Floats
-from factorloom.cells.passes.keys import genes_of, uniform_of
+from factorloom.cells.passes.keys import uniform_of
 from factorloom.threads import Mapper
 
 HELD_OUT = 0.2
@@ -68,16 +68,10 @@ def _gene_scores(train: Block, test: Block, state: State, shared: Shared) -> Flo
     """How much each held-out position raises the log probability of its gene, in its cell."""
     grids = softplus(state.field)[0]
     grids /= grids @ train.quadrature[:, :, None]
-    factors = kernel.read(test.keys, test.counts, test.shape, shared.padded_weights, grids)[0]
+    factors = kernel.interpolate(test.keys, test.counts, test.shape, grids)[..., : grids.shape[1]]
     # The cell's genes are mixed as in all its molecules, so one factor scores exactly 0.
-    mixture = sum(_own_weights(part, shared).sum(axis=1) for part in (train, test))
+    mixture = sum(shared.weights_of(part.keys).sum(axis=1) for part in (train, test))
     mixture = mixture / (train.counts + test.counts)[:, None]
     filled = test.filled
-    own = np.einsum("csk,csk->cs", _own_weights(test, shared), factors)[filled]
+    own = np.einsum("csk,csk->cs", shared.weights_of(test.keys), factors)[filled]
     return np.log(own / np.einsum("ck,csk->cs", mixture, factors)[filled])
-
-
-def _own_weights(block: Block, shared: Shared) -> Floats:
-    """Each slot's gene's weights, and zeros in unfilled slots."""
-    weights = np.pad(shared.padded_weights, [(0, 1), (0, 0)])
-    return weights.take(genes_of(block.keys), axis=0, mode="clip")

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from factorloom.cells.geometry import profiles
 from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.passes.keys import Keys, genes_of
 from factorloom.cells.passes.lanes import LANES
 from factorloom.cells.summable import Summable
 
@@ -42,6 +43,11 @@ class Shared:
         by_factor = (self.pseudocounts[order], self.log_scales[order], self.profiles[order])
         # Row by row, as when loaded: a sum's last bit depends on the layout.
         return Shared(np.ascontiguousarray(self.weights[:, order]), *by_factor, self.smoothness)
+
+    def weights_of(self, keys: Keys) -> Floats:
+        """Each slot's gene's weights, and zeros in unfilled slots."""
+        weights = np.pad(self.weights.astype(np.float32), [(0, 1), (0, 0)])
+        return weights.take(genes_of(keys), axis=0, mode="clip")
 
     @cached_property
     def padded_weights(self) -> Floats:

@@ -29,7 +29,6 @@ from factorloom.cells.passes.keys import (
     genes_of,
     uniform_of,
 )
-from factorloom.cells.passes.lanes import LANES
 from factorloom.cells.summable import Summable
 from factorloom.compiling import compiled
 
@@ -90,12 +89,11 @@ def spaced_out(block: Block, repeat_radius: Floats) -> tuple[Keys, Any]:
 def _gradients(block: Block, keys: Keys, counts: Any) -> list[Floats]:
     """Each molecule's place from middle to edge, the density of all molecules there, its depth."""
     n_cells, (depth, rows, columns) = len(counts), block.shape
-    flat, ones = (1, rows, columns), np.ones((n_cells, 1, rows * columns), np.float32)
-    weights = np.ones((1 << 16, LANES), np.float32)
-    density = kernel.pull(block.keys, block.counts, flat, weights, ones)[..., :-1]
+    flat = (1, rows, columns)
+    density = kernel.spread(block.keys, block.counts, flat)
     density = gaussian_filter(density.reshape(n_cells, rows, columns), (0, 0.7, 0.7))
     grids = np.stack([block.place[:, : rows * columns], density.reshape(n_cells, -1)], axis=1)
-    values = kernel.read(keys, counts, flat, weights, grids)[0]
+    values = kernel.interpolate(keys, counts, flat, grids)
     deep = [(keys & (DEPTH_STEPS - 1)).astype(np.float32)] if depth > 1 else []
     return [values[..., 0], values[..., 1], *deep]
 

@@ -72,7 +72,7 @@ def sum_block(block: Block, shared: Shared, unit: Codes, n_units: int) -> Sums:
     gene, filled = genes_of(block.keys), block.filled
     counts = block.counts[:, None, None]
     basis = contrasts(factors.shape[2]).T.astype(np.float32)
-    weights = np.pad(shared.weights, [(0, 1), (0, 0)]).astype(np.float32).take(gene, 0, mode="clip")
+    weights = shared.weights_of(block.keys)
     mixture = (weights.sum(axis=1, keepdims=True) / counts).astype(np.float32)
     features = factors @ basis / np.maximum(factors @ mixture.swapaxes(1, 2), 1e-9)
     features -= filled[..., None] * (features.sum(axis=1, keepdims=True) / counts)

@@ -21,7 +21,6 @@ from factorloom.cells.geometry.polygons import Polygons
 from factorloom.cells.passes import kernel
 from factorloom.cells.passes.arrays import Array, Floats
 from factorloom.cells.passes.keys import PADDING, Keys, genes_of
-from factorloom.cells.passes.lanes import LANES
 
 DEPTH_NODES = 5
 # An empty disc is a bay, and no part of the cell, where half of it should hold this many molecules.
@@ -163,11 +162,8 @@ def _lay_out(
 def _outside(keys: Keys, counts: NDArray[Any], distance: Floats) -> tuple[Floats, Floats]:
     """The share of each cell's molecules that lie outside it, and their mean distance."""
     n_cells, rows, columns = distance.shape
-    weights = np.ones((1 << 16, LANES), np.float32)
-    grids = distance.reshape(n_cells, 1, -1)
-    beyond = np.maximum(
-        -kernel.read(keys, counts, (1, rows, columns), weights, grids)[0][..., 0], 0
-    )
+    inside = kernel.interpolate(keys, counts, (1, rows, columns), distance.reshape(n_cells, 1, -1))
+    beyond = np.maximum(-inside[..., 0], 0)
     n_outside = np.count_nonzero(beyond, axis=1)
     return (n_outside + 0.5) / (counts + 1), (beyond.sum(axis=1) + 0.01) / (n_outside + 1)
 

@@ -49,7 +49,9 @@ def knot_weights(place: Array) -> tuple[slice, Array]:
     xp = namespace(place)
     used = slice(int(place.min()), int(xp.ceil(place.max())) + 1)
     knots = xp.arange(N_KNOTS, dtype=np.float32)[used, None]
-    return used, xp.maximum(1 - xp.abs(place[:, None, :] - knots), 0)
+    weights = place[:, None, :] - knots
+    xp.subtract(1, xp.abs(weights, out=weights), out=weights)
+    return used, xp.maximum(weights, 0, out=weights)
 
 
 @cache

@@ -4,12 +4,15 @@
 nodes), and `weights` is (genes, width). Values for each molecule are (cells, slots, width).
 """
 
+from functools import cache
+from math import prod
 from typing import Any
 
 import numpy as np
 
 from factorloom.cells.passes import molecule
 from factorloom.cells.passes.arrays import vote_outputs
+from factorloom.cells.passes.keys import MAX_GENES
 from factorloom.cells.passes.lanes import LANES
 from factorloom.cells.passes.molecule import Shape
 from factorloom.compiling import vectorised
@@ -124,3 +127,19 @@ def vote(
     sums = vote_outputs(keys, weights, cavity)
     _vote(keys, counts, weights, cavity, factors, scores.reshape(-1), *sums)
     return sums
+
+
+def interpolate(keys: Any, counts: Any, shape: Shape, grids: Any) -> Any:
+    """The grids at each molecule, whatever its gene."""
+    return read(keys, counts, shape, _even_weights(grids.shape[1]), grids)[0]
+
+
+def spread(keys: Any, counts: Any, shape: Shape) -> Any:
+    """(cells, nodes): the molecules, each shared among the nodes around it."""
+    ones = np.ones((len(counts), 1, prod(shape)), np.float32)
+    return pull(keys, counts, shape, _even_weights(1), ones)[:, 0, :-1]
+
+
+@cache
+def _even_weights(n_factors: int) -> Any:
+    return np.ones((MAX_GENES + 1, n_factors + -n_factors % LANES), np.float32)

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.results.fitted import FittedBlock, Located, Rows
 from factorloom.errors import InputError, name_some
+from factorloom.io.molecules.vendors import UNASSIGNED
 from factorloom.io.results.records import Record, map_arrays
 from factorloom.io.tables.labels import encode_labels
+from factorloom.threads import block_threads
 
 # Points answered at once, which bounds the memory for temporaries.
 CHUNK = 1 << 15
@@ -72,19 +74,25 @@ class Atlas:
         dimensions: int,
         n_values: int,
         answer: Callable[[FittedBlock, Located, Rows], Floats],
+        n_jobs: int | None,
     ) -> Floats:
         """Call `answer(block, located, rows)` for all points. Those of no fitted cell get NaN."""
         require_columns(points, ["cell", *"xyz"[:dimensions]])
         axes = [_finite(points[name]) for name in "xyz"[:dimensions]]
         index, place = self._homes_of(points["cell"], points.get("sample")).T
-        order = np.argsort(index, kind="stable")
-        starts = np.searchsorted(index[order], np.arange(len(self.blocks) + 1))
+        # NumPy sorts narrow integers in linear time.
+        order = np.argsort((index + 1).astype(np.min_scalar_type(len(self.blocks))), kind="stable")
+        starts = np.cumsum(np.bincount(index + 1, minlength=len(self.blocks) + 1))
         values = np.full((len(points), n_values), np.nan)
-        for needed in np.flatnonzero(np.diff(starts)).tolist():
+
+        def fill(needed: int) -> None:
             block, own = self.block(needed), order[starts[needed] : starts[needed + 1]]
             for rows in np.split(own, range(CHUNK, len(own), CHUNK)):
                 located = block.locate(place[rows], *(axis[rows] for axis in axes))
                 values[rows] = answer(block, located, rows).reshape(len(rows), -1)
+
+        with block_threads(n_jobs) as run:
+            list(run(fill, np.flatnonzero(np.diff(starts)).tolist()))
         return values
 
     def _homes_of(self, cells: pd.Series, samples: pd.Series | None = None) -> NDArray[np.int32]:
@@ -102,14 +110,14 @@ class Atlas:
             rows = np.append(rows, np.where(named < 0, rows[pairs >> 32], named))
             labels = labels.append(own)
         used = np.bincount(codes + 1, minlength=len(labels) + 1)[1:] > 0
-        unknown = used & (rows < 0) & ~labels.str.upper().isin(["", "-1", "UNASSIGNED"])
+        unknown = used & (rows < 0) & ~labels.isin(UNASSIGNED)
         if unknown.any():
             raise InputError(
                 f"The model holds no cell {name_some(labels[unknown].unique())}; its cells are "
                 f"{name_some(self.names, 3)}. For other cells, use project() first."
             )
         homes = np.where(rows[:, None] < 0, -1, self.homes[rows])
-        return np.vstack([homes, np.full((1, 2), -1, np.int32)])[codes]
+        return np.vstack([homes, np.full((1, 2), -1, np.int32)]).take(codes, axis=0)
 
 
 def require_columns(table: pd.DataFrame, names: Sequence[str]) -> None:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.geometry.extent import PIXELS_PER_STEP, Boxes, Extents, Shape
 from factorloom.cells.passes.arrays import Floats, to_host
+from factorloom.compiling import compiled, frozen
 
 Rows = NDArray[np.intp]
 
@@ -28,19 +28,32 @@ class Located:
 
     def interpolate(self, grids: Floats, shape: Shape) -> Floats:
         """Grids (cells, values, nodes) at the points, or at the box's nearest: (points, values)."""
-        sizes = np.array(shape)[:, None]
-        place = np.clip(self.fractions, 0, 1) * (sizes - 1)
-        below = np.minimum(place.astype(np.intp), np.maximum(sizes - 2, 0))
-        above = (place - below).astype(np.float32)
-        by_node = np.ascontiguousarray(grids.swapaxes(1, 2), np.float32).reshape(-1, grids.shape[1])
-        strides = np.array([shape[1] * shape[2], shape[2], 1])
-        first = self.cell * grids.shape[2] + strides @ below
-        values = np.zeros((len(first), grids.shape[1]), np.float32)
-        ends = (1 - above, above)
-        for corner in product(*(range(min(size, 2)) for size in shape)):
-            weight = ends[corner[0]][0] * ends[corner[1]][1] * ends[corner[2]][2]
-            values += weight[:, None] * by_node.take(first + strides @ corner, axis=0)
+        grids = frozen(grids.reshape(*grids.shape[:2], *shape).astype(np.float32, copy=False))
+        values = np.zeros((len(self.cell), grids.shape[1]), np.float32)
+        _interpolate(grids, frozen(self.cell.astype(np.intp)), frozen(self.fractions), values)
         return values
+
+
+@compiled
+def _between(fraction: float, nodes: int) -> tuple[int, int, float]:
+    """The nodes on either side, and how far the point lies from the first to the second."""
+    place = min(fraction, 1.0) * (nodes - 1) if fraction > 0 else 0.0
+    return int(place), min(int(place) + 1, nodes - 1), place - int(place)
+
+
+@compiled
+def _interpolate(grids: Any, cell: Any, fractions: Any, values: Any) -> None:
+    for point in range(len(cell)):
+        first, last, deep = _between(fractions[0, point], grids.shape[2])
+        top, bottom, down = _between(fractions[1, point], grids.shape[3])
+        left, right, across = _between(fractions[2, point], grids.shape[4])
+        for plane in range(first, last + 1):
+            share = 1 - deep if plane == first else deep
+            for k in range(grids.shape[1]):
+                grid = grids[cell[point], k, plane]
+                upper = grid[top, left] + across * (grid[top, right] - grid[top, left])
+                lower = grid[bottom, left] + across * (grid[bottom, right] - grid[bottom, left])
+                values[point, k] += share * (upper + down * (lower - upper))
 
 
 @dataclass(frozen=True)
@@ -126,7 +139,7 @@ class FittedBlock:
         in_box = ((points.fractions >= 0) & (points.fractions <= 1)).all(axis=0)
         cover = self.extents.cover(cell, self.distance(centres)) * in_box
         box_volume = (boxes.size**2 * boxes.height)[cell]
-        within = cover * (weights * self.factors_within(points)).sum(axis=1)
+        within = cover * np.einsum("nk,nk->n", weights, self.factors_within(points))
 
         # A stray molecule may lie anywhere: Student's t about the box, with 2 degrees of freedom.
         deep, down, across = 2 * points.fractions - 1

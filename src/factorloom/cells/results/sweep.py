@@ -37,6 +37,7 @@ class Totals(Summable):
     n_strays: int
     n_repeats: int
     n_misplaced: int
+    n_outlined: int
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def finish_block(block: Block, state: State | None, shared: Shared, device: str)
     }
     middle = np.array(0.5)
     columns["x"], columns["y"] = block.extents.boxes.to_input(slice(None), middle, middle)
-    totals = Totals(votes.tally, gene_counts, block.n_strays, block.n_repeats, block.n_misplaced)
+    counted = block.n_strays, block.n_repeats, block.n_misplaced, int(block.extents.outlined.sum())
+    totals = Totals(votes.tally, gene_counts, *counted)
     return Finished([fitted], [columns], [to_host(votes.shares) / fitted.counts[:, None]], totals)
 
 

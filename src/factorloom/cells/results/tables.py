@@ -94,6 +94,11 @@ def describe_fit(
             "Cells whose outline misses most of their molecules, and whose extent was estimated "
             f"from the molecules instead: {totals.n_misplaced:,}."
         )
+    n_without = len(swept.cells) - totals.n_outlined - totals.n_misplaced
+    if totals.n_outlined and n_without:
+        notes.append(
+            f"Cells with no outline, whose extent was estimated from the molecules: {n_without:,}."
+        )
     if dimensions == 3:
         spacings = geometry.plane_spacings
         kind = f"planes {_span(spacings)} apart" if spacings else "continuous"

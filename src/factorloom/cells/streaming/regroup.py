@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from factorloom.cells.geometry.points import CellPoints
 from factorloom.cells.streaming.plan import Plan
 from factorloom.compiling import compiled, frozen
+from factorloom.io.molecules.packing import unpack
 from factorloom.io.results.spill import RawFile, StoredArray
 from factorloom.progress import progress_bar
 from factorloom.threads import Mapper
@@ -27,7 +28,7 @@ SORTED_ROWS, LEAST_PIECE = 1 << 22, 256
 
 @dataclass(frozen=True)
 class Roster:
-    """A block's cells, as in `CellPoints`, and the first one's place in the plan."""
+    """A block's cells, as in `CellPoints` but with packed shapes, and the first one's place."""
 
     cells: NDArray[np.int64]
     starts: NDArray[np.int64]
@@ -37,7 +38,7 @@ class Roster:
     first: int
 
     def to_bytes(self) -> NDArray[np.uint8]:
-        shapes = (shapely.to_wkb(each, hex=True) for each in (self.outlines, self.nuclei))
+        shapes = (shapely.to_wkb(unpack(each), hex=True) for each in (self.outlines, self.nuclei))
         lists = [array.tolist() for array in (self.cells, self.starts, *shapes, self.samples)]
         return np.frombuffer(json.dumps([*lists, self.first]).encode(), np.uint8)
 
@@ -64,7 +65,8 @@ class Roster:
         gene = columns["gene"] if codes is None else codes.gene.take(columns["gene"])
         x, y, z, flags = map(columns.get, ("x", "y", "z", "in_nucleus"))
         given: Any = (x, y, z, gene.astype(np.uint16, copy=False), flags)
-        return CellPoints(self.cells, self.starts, self.outlines, self.nuclei, self.samples, *given)
+        shapes = unpack(self.outlines), unpack(self.nuclei)
+        return CellPoints(self.cells, self.starts, *shapes, self.samples, *given)
 
 
 class Codes:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 import pandas as pd
-import shapely
 from numpy.typing import NDArray
 
 from factorloom.cells.geometry.points import CellPoints
@@ -17,6 +17,7 @@ from factorloom.cells.streaming import regroup
 from factorloom.cells.streaming.backend import Backend
 from factorloom.cells.streaming.plan import Plan, choose_learning_cells, plan_blocks, usable_cells
 from factorloom.errors import InputError, name_some
+from factorloom.io.molecules.packing import in_turns
 from factorloom.io.molecules.scan import MoleculeBatch
 from factorloom.io.molecules.stream import Molecules
 from factorloom.io.results.records import map_arrays
@@ -75,8 +76,8 @@ class CellStore:
         gene_row = self.genes.get_indexer(molecules.gene_names)
         self._samples, self.sample_names = pd.factorize(self.cells["sample"], use_na_sentinel=False)
         outlines = molecules.outlines
-        self._outlines = self._by_cell(None if outlines is None else outlines.cells)
-        self._nuclei = self._by_cell(None if outlines is None else outlines.nuclei)
+        self._outlines = self._by_cell(None if outlines is None else outlines.packed_cells)
+        self._nuclei = self._by_cell(None if outlines is None else outlines.packed_nuclei)
 
         with block_threads(self.backend.n_jobs, MOST_THREADS) as run:
 
@@ -117,8 +118,9 @@ class CellStore:
         arrays = [plan.order, plan.starts, plan.n_learning, codes.place, codes.gene, self._samples]
         sums = [*self._checksums, *map(checksum, arrays)]
         for shapes in (self._outlines, self._nuclei):
-            for some in np.split(shapes, range(10_000, len(shapes), 10_000)):
-                sums += map(checksum, shapely.get_coordinates(some, return_index=True))
+            for some in in_turns(len(shapes)):
+                parts = [getattr(shape, "wkb", shape or b"") for shape in shapes[some]]
+                sums += [crc32(b"".join(parts)), checksum(list(map(len, parts)))]
         return sums
 
     def _read(

@@ -161,10 +161,18 @@ class Scan:
             yield molecules if all_kept else molecules.take(np.flatnonzero(keep))
 
     def _z(self, batch: Batch) -> np.ndarray | None:
-        z = batch.numbers("z") if self._has_z else None
-        if z is not None and not self.n_read and np.isnan(z[0]) and np.isnan(z).all():
-            self._has_z, z = False, None  # an empty column is no column
-        return z
+        """A column that is empty throughout is no column."""
+        if "z" not in batch:
+            return None
+        z = batch.numbers("z")
+        if not self.n_read:
+            self._has_z = not np.isnan(z).all()
+        elif not self._has_z and not np.isnan(z).all():
+            raise InputError(
+                f"{batch.place('z', int(np.isfinite(z).argmax()))} has a value, but the first rows "
+                "have none. Mend or remove those rows, or pass columns={'z': None}."
+            )
+        return z if self._has_z else None
 
     def _reasons(
         self, batch: Batch, gene: np.ndarray, cell: np.ndarray

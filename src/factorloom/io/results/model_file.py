@@ -13,17 +13,6 @@ from factorloom.errors import InputError
 from factorloom.io.results.atomic import replacing
 from factorloom.io.results.trees import read_tree, reporting_damage, write_tree
 
-__all__ = [
-    "FORMAT_VERSION",
-    "create_model",
-    "model_kind",
-    "open_model",
-    "read_model",
-    "read_tree",
-    "write_model",
-    "write_tree",
-]
-
 FORMAT_VERSION = 1
 _FORMAT = "factorloom model"
 
