@@ -163,10 +163,12 @@ class FISHFactor(Queries, Questions):
         """
         check_settings(**self.get_params())
         source = read_molecules(molecules, outlines=outlines)
-        known = 1 if self.n_factors == "auto" else self.n_factors
+        selection = self._selection(cells)
+        if self.n_factors != "auto":
+            selection = replace(selection, n_factors=self.n_factors)
         seed = int(np.random.default_rng(self.random_state).integers(1 << 31))
         with open_backend(self.n_jobs, scheduler, work_dir, self.device) as backend:
-            store = CellStore(source, replace(self._selection(cells), n_factors=known), backend)
+            store = CellStore(source, selection, backend)
             settings = self.get_params() | {"n_jobs": None, "genes": None, "random_state": seed}
             checkpoints = Checkpoints.open(backend.folder, lambda: (store.fingerprint(), settings))
             geometry, blocks = learning_blocks(store)

@@ -113,7 +113,10 @@ class Questions(BaseEstimator):
 
     def _fitted_selection(self, cells: Any) -> Selection:
         check_is_fitted(self)
-        return replace(self._selection(cells), genes=self.weights_.index, keep_absent_genes=True)
+        genes, n_factors = self.weights_.index, self.weights_.shape[1]
+        return replace(
+            self._selection(cells), genes=genes, keep_absent_genes=True, n_factors=n_factors
+        )
 
     @contextmanager
     def _store(self, molecules: Any, outlines: Any, selection: Selection) -> Iterator[CellStore]:

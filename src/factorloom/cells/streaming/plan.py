@@ -14,14 +14,16 @@ from factorloom.errors import InputError
 # Molecules plus grid nodes: enough to hide Python's overhead, and few enough to stay in cache.
 BLOCK_SIZE, GPU_BLOCK_SIZE = 100_000, 2_000_000
 # Where there are plenty, blocks grow: threads then wait less often for Python's lock.
-ENOUGH_BLOCKS, LARGE_BLOCK_SIZE = 12, 250_000
+ENOUGH_BLOCKS, LARGE_BLOCK_SIZE = 8, 500_000
+# With more values than this at a node of the plane, they grow less, so that memory stays the same.
+USUAL_VALUES = 6
 # Learning takes cells until it has all of these, or all the cells, but no more than the most.
 LEARNING_MOLECULES, LEARNING_CELLS, LEARNING_PER_GENE = 200_000, 48, 300
 MOST_LEARNING_CELLS = 10_000
 # A group of cells, such as a sample or a cell type, gets this many of them if there is room.
 LEARNING_PER_GROUP = 50
 # A task takes this share of the blocks still to do, but no more than the most.
-TASK_SHARE, MOST_TASK_BLOCKS = 1 / 16, 6
+TASK_SHARE, MOST_TASK_BLOCKS = 1 / 16, 3
 
 
 @dataclass(frozen=True)
@@ -92,12 +94,20 @@ def _group_chance(labels: pd.Series, n_learning: int) -> NDArray[np.float64] | f
 
 
 def plan_blocks(
-    cells: NDArray[np.int64], learning: NDArray[np.bool_], counts: NDArray[np.int64], device: str
+    cells: NDArray[np.int64],
+    learning: NDArray[np.bool_],
+    counts: NDArray[np.int64],
+    n_values: int,
+    device: str,
 ) -> Plan:
-    """Plan cells of rising counts. The number of threads plays no part."""
-    size = BLOCK_SIZE if device == "cpu" else GPU_BLOCK_SIZE
+    """Plan cells of rising counts. The number of threads plays no part.
+
+    `n_values` is the number of factors, times the nodes in depth.
+    """
+    least = BLOCK_SIZE if device == "cpu" else GPU_BLOCK_SIZE
+    most = LARGE_BLOCK_SIZE * USUAL_VALUES // max(n_values, USUAL_VALUES)
     # The largest of the rest go first, so that no thread is left alone with them at the end.
-    first, rest = (_split(cells[chosen], counts, size) for chosen in (learning, ~learning))
+    first, rest = (_split(cells[chosen], counts, least, most) for chosen in (learning, ~learning))
     rest.reverse()
     sizes = [len(block) for block in first + rest]
     return Plan(np.concatenate(first + rest), np.cumsum([0, *sizes]), len(first))
@@ -114,12 +124,12 @@ def split_tasks(blocks: Sequence[int]) -> list[list[int]]:
 
 
 def _split(
-    cells: NDArray[np.int64], counts: NDArray[np.int64], size: int
+    cells: NDArray[np.int64], counts: NDArray[np.int64], least: int, most: int
 ) -> list[NDArray[np.int64]]:
     """Cut cells of rising counts into blocks whose counts lie within a factor of three."""
     blocks: list[NDArray[np.int64]] = []
     sizes = counts[cells] + grid_side(counts[cells]) ** 2
-    size = max(size, min(int(sizes.sum()) // ENOUGH_BLOCKS, LARGE_BLOCK_SIZE))
+    size = max(least, min(int(sizes.sum()) // ENOUGH_BLOCKS, most))
     while len(cells):
         end = np.searchsorted(sizes, 3 * sizes[0], side="right")
         work = np.cumsum(sizes[:end])

@@ -11,11 +11,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from factorloom.cells.geometry.blocks import DEPTH_NODES
 from factorloom.cells.geometry.points import CellPoints
 from factorloom.cells.passes.keys import MAX_GENES
+from factorloom.cells.settings import USUAL_FACTORS
 from factorloom.cells.streaming import regroup
 from factorloom.cells.streaming.backend import Backend
-from factorloom.cells.streaming.plan import Plan, choose_learning_cells, plan_blocks, usable_cells
+from factorloom.cells.streaming.plan import choose_learning_cells, plan_blocks, usable_cells
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.packing import in_turns
 from factorloom.io.molecules.scan import MoleculeBatch
@@ -41,7 +43,7 @@ class Selection:
     dimensions: int
     cells: Collection[str] | None = None
     keep_absent_genes: bool = False  # so that the genes are those of a fitted model, in order
-    n_factors: int = 1  # to be learned, where that is known
+    n_factors: int = USUAL_FACTORS  # where it is known
 
 
 class CellStore:
@@ -93,7 +95,8 @@ class CellStore:
             learning = choose_learning_cells(
                 cells, self.counts, len(self.genes), selection.n_factors, rarity, self.cells
             )
-            self.plan: Plan = plan_blocks(cells, learning, self.counts, self.backend.device)
+            n_values = selection.n_factors * (DEPTH_NODES if selection.dimensions == 3 else 1)
+            self.plan = plan_blocks(cells, learning, self.counts, n_values, self.backend.device)
             self._codes = regroup.Codes(self.plan, seen[self.plan.order], len(by_cell), gene_row)
             self._rows = self._regroup(batches, shelf.has_spilled, run)
         self.dropped["of a gene that is not used"] = int(by_cell[seen].sum() - self.counts.sum())
