@@ -27,11 +27,11 @@ def read(name, **roles):
     return data, {"X": data.X, "study": data.study, "covariates": data.covariates}
 
 
-def table1(model):
+def table1(model, priors=PRIORS):
     """Factors, non-zero loadings and held-out log-likelihood for each prior: bladder data."""
     data, given = read("bladder", study="batch", covariates="tumour")
     folds = data.annotations["fold"]
-    table = fl.validate_studies(**given, model=model, folds=folds).priors
+    table = fl.validate_studies(**given, model=model, priors=priors, folds=folds).priors
     # The authors' code scores probes that are scaled by the training fold's standard deviations.
     log_scale = {fold: np.log(data.X[folds != fold].std()).sum() for fold in folds.unique()}
     table["on_scaled_probes"] = table["held_out_log_likelihood"] + folds.map(log_scale).mean()
@@ -39,10 +39,26 @@ def table1(model):
 
 
 def table1_em():
-    """The papers' EM: converged, and then stopped about as early as the authors' code stops."""
+    """The papers' EM: with the authors' stopping rule, run to the mode, and after six passes."""
     table1(fl.FactorRegression(20, 0, inference="map"))
+    table1(fl.FactorRegression(20, 0, inference="map", loading_tol=1e-3), PRIORS[1:])
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         table1(fl.FactorRegression(20, 0, inference="map", max_iter=6))
+
+
+def slabs():
+    """Each slab's held-out gain over the other, where it is the true one. Needs no data."""
+    for truth, sizes in [("normal loadings", None), ("loadings away from zero", (0.4, 0.6))]:
+        gains = []
+        for seed in range(10):
+            data = simulate_studies([245], 1000, 8, 0, 0, loading_range=sizes, random_state=seed)
+            normal, non_local = (
+                fl.FactorRegression(prior=prior).fit(data.X[:45]).score(data.X[45:])
+                for prior in PRIORS[1:]
+            )
+            gains.append(non_local - normal)
+        error = np.std(gains, ddof=1) / np.sqrt(len(gains))
+        print(f"{truth}: non-local less normal, {np.mean(gains):+.1f} ({error:.1f}) a sample")
 
 
 def msfa():
@@ -147,6 +163,7 @@ EXPERIMENTS = {
     "simulations": simulations,
     "table1-em": table1_em,
     "table1": partial(table1, fl.FactorRegression()),
+    "slabs": slabs,
     "msfa": msfa,
     "msfr": msfr,
     "survival": partial(runpy.run_path, str(HERE.parent / "examples" / "ovarian_survival.py")),

@@ -1,6 +1,6 @@
 """FactorRegression's speed against scikit-learn's FactorAnalysis, and its time and memory at scale.
 
-python benchmarks/studies_speed.py [ratios] [wide] [tall] [many]
+python benchmarks/studies_speed.py [ratios] [shapes] [real] [wide] [tall] [many]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
+import numpy as np
 import pandas as pd
 from measure import best_time, public_data, time_and_memory
 from sklearn.decomposition import FactorAnalysis
@@ -17,6 +18,20 @@ from factorloom import FactorRegression
 from factorloom.studies.simulate import simulate_studies
 
 MOST_RATIO = 5
+# Samples in each study, features, shared factors, each study's own, and covariates.
+SHAPES = [
+    ([60, 60], 2_000, 5, 0, 1),
+    ([100] * 3, 200, 4, 1, 2),
+    ([300], 600, 8, 0, 0),
+    ([250] * 2, 1_500, 15, 2, 3),
+    ([1_000] * 3, 100, 6, 1, 2),
+]
+# The study, the covariates, and the number of features, which are the last columns.
+REAL = {
+    "bladder": ("batch", ["tumour"], 1_114),
+    "ovarian_survival_4studies": ("study", ["debulk"], 128),
+    "ovarian_survival_3studies": ("study", [], 1_720),
+}
 # Each case is a tenth of its size, then its size: samples in each study, and features.
 CASES = {
     "wide": [([250] * 4, 2_000), ([250] * 4, 20_000)],
@@ -25,17 +40,54 @@ CASES = {
 }
 
 
+def read(name):
+    return pd.read_csv(public_data() / "studies" / f"{name}.csv.gz", index_col=0)
+
+
+def ratio(name, X, study, covariates, rank):
+    """A default fit, ranks unknown, against FactorAnalysis told the rank, in alternate runs."""
+    fits = (
+        partial(FactorRegression().fit, X, study=study, covariates=covariates),
+        partial(FactorAnalysis(rank).fit, X.to_numpy()),
+    )
+    ours, theirs = np.min([[best_time(fit, 3) for fit in fits] for _ in range(3)], axis=0)
+    print(f"{name}: {ours:.3f} s, FactorAnalysis {theirs:.3f} s, ratio {ours / theirs:.2f}")
+    return ours / theirs
+
+
 def ratios():
-    """A default fit, ranks unknown, against FactorAnalysis told the rank."""
-    met = True
+    found = []
     for name, leading, rank in (("sim_bfr", 2, 10), ("sim_msfa", 1, 14)):
-        table = pd.read_csv(public_data() / "studies" / f"{name}.csv.gz", index_col=0)
+        table = read(name)
         X, study, covariates = table.iloc[:, leading:], table.iloc[:, 0], table.iloc[:, 1:leading]
-        ours = best_time(partial(FactorRegression().fit, X, study=study, covariates=covariates), 10)
-        theirs = best_time(partial(FactorAnalysis(rank).fit, X.to_numpy()), 10)
-        print(f"{name}: {ours:.3f} s, FactorAnalysis {theirs:.3f} s, ratio {ours / theirs:.2f}")
-        met &= ours <= MOST_RATIO * theirs
-    return met
+        found.append(ratio(name, X, study, covariates, rank))
+    return max(found) <= MOST_RATIO
+
+
+def shapes():
+    found = []
+    for sizes, n_features, shared, specific, n_covariates in SHAPES:
+        data = simulate_studies(sizes, n_features, shared, specific, n_covariates)
+        name = f"{sum(sizes):,} x {n_features:,}, {len(sizes)} studies"
+        found.append(
+            ratio(name, data.X, data.study, data.covariates, shared + specific * len(sizes))
+        )
+    return max(found) <= MOST_RATIO
+
+
+def real():
+    """Expression tables, each study scaled to unit variance. They have no peer told the rank."""
+    converged = True
+    for name, (study, covariates, n_features) in REAL.items():
+        table, model = read(name), FactorRegression()
+        X = table.iloc[:, -n_features:]
+        X = X / X.groupby(table[study]).transform("std")
+        fit = partial(model.fit, X, study=table[study], covariates=table[covariates])
+        seconds = best_time(fit, 1)
+        ranks = f"{model.n_factors_} + {sum(model.n_specific_.values())} factors"
+        print(f"{name}, {X.shape}: {seconds:.1f} s, {model.n_iter_} passes, {ranks}")
+        converged &= model.converged_
+    return converged
 
 
 def fit_once(sizes, n_features, missing):
@@ -64,6 +116,8 @@ def scale(case):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["ratios", *CASES])
-    results = [ratios() if part == "ratios" else scale(part) for part in parser.parse_args().parts]
+    parts = {"ratios": ratios, "shapes": shapes, "real": real}
+    parts |= {case: partial(scale, case) for case in CASES}
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    results = [parts[part]() for part in parser.parse_args().parts]
     sys.exit(not all(results))

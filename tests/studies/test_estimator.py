@@ -70,6 +70,15 @@ def test_signs_and_order_outlast_a_new_seed_row_order_and_units(model):
     assert other.log_likelihood_ == pytest.approx(model.log_likelihood_, abs=5)
 
 
+def test_no_seed_changes_a_table_of_modest_size():
+    rng = np.random.default_rng(0)
+    gapless = rng.normal(size=(200, 30)) * 0.5 / np.arange(1, 31) @ rng.normal(size=(30, 250))
+    table = gapless + 0.2 * rng.normal(size=gapless.shape)
+    first, second = (FactorRegression(random_state=seed).fit(table) for seed in (0, 1))
+    assert first.n_factors_ > 3
+    assert_frame_equal(first.loadings_, second.loadings_, check_exact=True)
+
+
 def test_variance_explained(model):
     shares = model.variance_explained_
     np.testing.assert_allclose(shares.sum(axis=1), 1)

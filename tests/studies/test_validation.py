@@ -5,6 +5,7 @@ import statsmodels.api as sm
 from sklearn.metrics import roc_auc_score
 
 from factorloom import FactorRegression, InputError, validate_studies
+from factorloom.studies import validation
 from factorloom.studies.simulate import simulate_studies
 
 
@@ -103,6 +104,16 @@ def test_nothing_of_a_held_out_fold_reaches_its_model(data, outcomes, folds):
     after = validate(data, X=X, outcome=y, folds=folds).held_out["size"]
     assert after.iloc[0] == pytest.approx(before.iloc[0], abs=1e-9)
     assert abs(after.iloc[-1] - before.iloc[-1]) > 1e-3
+
+
+def test_processes_give_the_same_answer(data, outcomes, monkeypatch):
+    alone = validate(data, outcome=outcomes["size"], n_jobs=1)
+    monkeypatch.setattr(validation, "_WORTH_PROCESSES", 0)
+    # Only another process can still score a fold.
+    monkeypatch.setattr("factorloom.studies.folds._held_out", None)
+    shared = validate(data, outcome=outcomes["size"], n_jobs=2)
+    pd.testing.assert_frame_equal(shared.priors, alone.priors)
+    pd.testing.assert_frame_equal(shared.held_out, alone.held_out)
 
 
 def test_lone_samples_rare_levels_and_missing_outcomes(data, outcomes):

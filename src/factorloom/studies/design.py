@@ -61,7 +61,7 @@ def study_labels(study: Any, samples: pd.Index, *, by_label: bool = True) -> pd.
         raise InputError("study must hold one label for each sample, in one column.")
     match = match_rows if by_label and isinstance(study, pd.Series | dict) else _in_order
     labels = match(pd.Series(study), samples, "study labels")
-    if labels.isna().any():
+    if labels.array.isna().any():
         raise InputError(
             f"Sample {name_some(samples[labels.isna()])} has no study label. "
             "Give it one, or leave the sample out."
@@ -92,7 +92,7 @@ def covariate_table(
         table.columns = names
     elif _numbered(table.columns):
         table.columns = [f"covariate_{number + 1}" for number in range(table.shape[1])]
-    table = table.rename(columns=str)
+    table.columns = [str(name) for name in table.columns]
     if table.columns.has_duplicates:
         twice = table.columns[table.columns.duplicated()].unique()
         raise InputError(f"Covariate {name_some(twice)} is given twice. Keep one.")
@@ -206,7 +206,7 @@ class Design:
 
 
 def _whole(column: pd.Series) -> pd.Series:
-    if column.hasnans:
+    if column.array.isna().any():
         raise InputError(
             f"Covariate {column.name!r} is missing for sample "
             f"{name_some(column.index[column.isna()].unique())}. Fill it in, or leave out those "

@@ -24,6 +24,7 @@ from factorloom.studies.samples import Samples
 from factorloom.studies.settings import check_choice, check_settings, engine_settings, rank_bounds
 from factorloom.studies.training import Training
 
+LARGE_TABLE = 5e6  # values
 _ROUTED = {"study": True, "covariates": True}
 _LABELS_AS_Y = (
     "The labels given as y were not used, and all samples were fitted as one study. "
@@ -166,11 +167,9 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         if study is None and y is not None and looks_like_labels(y):
             _question_labels(y)
         # On small products, threads that share a busy machine are many times slower than one.
-        is_large = samples.values.size > 5e6 and len(samples.features) > 500
+        is_large = samples.values.size > LARGE_TABLE and len(samples.features) > 500
         with nullcontext() if is_large else limit_blas():
-            self._fit_parameters(samples)
-            self.scores_, likelihoods = prediction.condition(self, samples)
-        self.log_likelihood_ = float(likelihoods.sum())
+            self._fit(samples)
         self.metadata_ = {}
         suspicions = notes.input_notes(samples.values, samples.features)
         self.notes_[:0] = suspicions
@@ -180,7 +179,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
             warnings.warn(f"{self.notes_[-1]} Raise max_iter.", ConvergenceWarning, stacklevel=2)
         return self
 
-    def _fit_parameters(self, samples: Samples) -> None:
+    def _fit(self, samples: Samples) -> None:
         training, studies = Training.of(samples), list(samples.groups)
         ranks = rank_bounds(self, training.data, studies)
         seed = check_random_state(self.random_state).randint(2**31)
@@ -189,6 +188,8 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         self._label_solution(training, solution)
         dropped = self.dropped_features_.index
         self.notes_ = notes.fit_notes(training.data, solution, studies, dropped)
+        self.scores_, likelihoods = prediction.condition(self, samples)
+        self.log_likelihood_ = float(likelihoods.sum())
 
     def _read(self, X: Any, study: Any, covariates: Any) -> Samples:
         check_is_fitted(self)

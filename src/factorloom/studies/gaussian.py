@@ -20,10 +20,9 @@ class StudyGaussian:
     noise: np.ndarray  # features
 
     def residual(self, values: np.ndarray, covariates: np.ndarray) -> np.ndarray:
-        residual = values - self.mean
-        if len(self.effects):
-            residual -= np.dot(covariates, self.effects)
-        return residual
+        design = np.column_stack([np.ones(len(values)), covariates])
+        expected = np.dot(design, np.vstack([self.mean, self.effects]))
+        return np.subtract(values, expected, out=expected)
 
     def condition(
         self, residual: np.ndarray, bartlett: bool = False
@@ -43,7 +42,7 @@ class StudyGaussian:
         return scores.T, (log_det - distance - constant) / 2
 
     def adapted(
-        self, values: np.ndarray, covariates: np.ndarray, pull: float, n_passes: int = 20
+        self, values: np.ndarray, covariates: np.ndarray, pull: float, max_passes: int = 20
     ) -> "StudyGaussian":
         """This distribution with the mean and noise of an unseen study, the loadings held still.
 
@@ -63,7 +62,7 @@ class StudyGaussian:
         ]
         freedom = (counts - 1).clip(0)
         noise, offsets = self.noise, np.zeros((1, len(shift)))
-        for _ in range(n_passes):
+        for _ in range(max_passes):
             posterior = FactorPosterior(self.loadings, (counts > 0) / noise)
             sums = expect(blocks, posterior, offsets, 1 - 1 / len(values))
             squares = sums.residual_squares(self.loadings, np.zeros_like(self.loadings))

@@ -20,15 +20,8 @@ _EVENT_WORDS = {
     **dict.fromkeys(["0", "false", "no", "alive", "living", "censored"], 0.0),
 }
 _REFERENCE_WORDS = {
-    "control",
-    "normal",
-    "healthy",
-    "benign",
-    "negative",
-    "absent",
-    "alive",
-    "living",
-}
+    "control", "normal", "healthy", "benign", "negative", "absent", "alive", "living",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)

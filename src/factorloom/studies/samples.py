@@ -89,21 +89,20 @@ class Samples:
 
 
 def _numbers(table: pd.DataFrame) -> np.ndarray:
-    odd = {kind for kind in set(table.dtypes) if kind.kind not in "biuf"}
-    if odd:
-        table = table.copy(deep=False)
-        text = []
-        for position in np.flatnonzero([kind in odd for kind in table.dtypes]):
-            column = table.iloc[:, position]
-            numbers = pd.to_numeric(column.astype(object), errors="coerce")
-            if column.dtype.kind == "c" or (numbers.isna() & column.notna()).any():
-                text.append(column.name)
-            table.isetitem(position, numbers)
-        if text:
-            raise InputError(
-                f"Column {name_some(text)} holds values that are not numbers. X takes features "
-                "only: pass labels as study= or covariates=, and identifiers as the index."
-            )
-    if all(isinstance(kind, np.dtype) for kind in set(table.dtypes)):
+    kinds = set(table.dtypes.to_numpy())
+    odd = {kind for kind in kinds if kind.kind not in "biuf"}
+    if not odd and all(isinstance(kind, np.dtype) for kind in kinds):
         return table.to_numpy(dtype=float)
+    table, text = table.copy(deep=False), []
+    for position in np.flatnonzero([kind in odd for kind in table.dtypes]):
+        column = table.iloc[:, position]
+        numbers = pd.to_numeric(column.astype(object), errors="coerce")
+        if column.dtype.kind == "c" or (numbers.isna() & column.notna()).any():
+            text.append(column.name)
+        table.isetitem(position, numbers)
+    if text:
+        raise InputError(
+            f"Column {name_some(text)} holds values that are not numbers. X takes features "
+            "only: pass labels as study= or covariates=, and identifiers as the index."
+        )
     return table.to_numpy(dtype=float, na_value=np.nan)

@@ -1,26 +1,27 @@
 """Cross-validation: which prior fits held-out samples best, and do the factors predict outcomes?"""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
-from sklearn.exceptions import ConvergenceWarning
 
 from factorloom.errors import InputError
-from factorloom.progress import progress_bar
 from factorloom.studies import outcomes as outcome_tools
-from factorloom.studies.design import Design, covariate_table, distinct_labels, study_labels
-from factorloom.studies.estimator import FactorRegression
+from factorloom.studies.design import covariate_table
+from factorloom.studies.estimator import LARGE_TABLE, FactorRegression
+from factorloom.studies.folds import Cohort, assign_folds, cross_validate, gather, split_folds
 from factorloom.studies.outcomes import Outcome
+from factorloom.threads import count_threads
 
 BASELINE = "covariates only"
 PRIORS = ("flat", "normal", "nonlocal")
 _JACKKNIFE_GROUPS = 20
+# Seconds of fitting beyond which it pays to start processes, each of which imports anew.
+_WORTH_PROCESSES = 15
 
 
 @dataclass
@@ -56,21 +57,6 @@ class Validation:
     notes: list[str]
 
 
-@dataclass(frozen=True)
-class _Samples:
-    X: pd.DataFrame
-    study: pd.Series
-    covariates: pd.DataFrame
-    design: Design
-    encoded: np.ndarray
-    codes: np.ndarray
-    labelled: bool
-
-    def take(self, rows: np.ndarray | slice) -> dict[str, Any]:
-        covariates = self.covariates.iloc[rows] if self.covariates.shape[1] else None
-        return {"X": self.X.iloc[rows], "study": self.study.iloc[rows], "covariates": covariates}
-
-
 def validate_studies(
     X: Any,
     *,
@@ -83,6 +69,7 @@ def validate_studies(
     priors: Sequence[str] = PRIORS,
     folds: Any = 5,
     repeats: int = 2,
+    n_jobs: int | None = None,
     random_state: int | None = 0,
 ) -> Validation:
     """Compare priors on held-out samples, and relate the shared factors to outcomes.
@@ -107,8 +94,10 @@ def validate_studies(
         time; or a fold label for each sample.
     repeats
         How often random folds are drawn.
+    n_jobs
+        The most processes to share the folds, where fits are slow. By default, one for each CPU.
     """
-    samples = _gather(X, study, covariates)
+    samples = gather(X, study, covariates)
     outcomes = _outcomes(samples, outcome, time, event)
     template = FactorRegression(random_state=random_state) if model is None else model
     priors = [priors] if isinstance(priors, str) else priors
@@ -117,13 +106,20 @@ def validate_studies(
     candidates = {BASELINE: clone(template).set_params(n_factors=0, n_specific=0)}
     candidates |= {prior: clone(template).set_params(prior=prior) for prior in compared}
     rng = np.random.default_rng(random_state)
-    assignments, scheme = _assign_folds(samples, outcomes, folds, repeats, rng)
+    assignments, scheme = assign_folds(samples, outcomes, folds, repeats, rng)
+    began = perf_counter()
     fits = {name: clone(c).fit(**samples.take(slice(None))) for name, c in candidates.items()}
+    splits = [
+        (r, *split) for r, fold in enumerate(assignments) for split in split_folds(samples, fold)
+    ]
+    is_slow = (perf_counter() - began) * len(splits) > _WORTH_PROCESSES
+    # A large table's fit has threads already, and each process would hold copies of it.
+    n_processes = count_threads(n_jobs) if is_slow and samples.X.size <= LARGE_TABLE else 1
     notes = [scheme] + [
         f"{o.name!r}, known for {o.known.sum():,} samples, is modelled as {o.description}."
         for o in outcomes
     ]
-    results = _cross_validate(samples, outcomes, candidates, assignments, notes)
+    results = cross_validate(samples, outcomes, candidates, splits, n_processes, notes)
     groups = rng.permutation(len(samples.X)) % _JACKKNIFE_GROUPS
     rows = [
         row
@@ -148,17 +144,7 @@ def validate_studies(
     )
 
 
-def _gather(X: Any, study: Any, covariates: Any) -> _Samples:
-    table = pd.DataFrame(X)
-    labelled = isinstance(X, pd.DataFrame)
-    labels = study_labels(study, table.index, by_label=labelled)
-    facts = covariate_table(covariates, table.index, by_label=labelled)
-    design = Design.learn(facts)
-    codes = distinct_labels(labels)[0]
-    return _Samples(table, labels, facts, design, design.encode(facts), codes, labelled)
-
-
-def _outcomes(samples: _Samples, outcome: Any, time: Any, event: Any) -> list[Outcome]:
+def _outcomes(samples: Cohort, outcome: Any, time: Any, event: Any) -> list[Outcome]:
     def columns(values: Any, name: str) -> list[pd.Series]:
         unnamed = np.ndim(values) == 1 and getattr(values, "name", None) is None
         if isinstance(values, str):
@@ -181,112 +167,6 @@ def _outcomes(samples: _Samples, outcome: Any, time: Any, event: Any) -> list[Ou
             0, outcome_tools.survival(columns(time, "time")[0], columns(event, "event")[0])
         )
     return found
-
-
-def _assign_folds(
-    samples: _Samples, outcomes: list[Outcome], folds: Any, repeats: int, rng: np.random.Generator
-) -> tuple[list[np.ndarray], str]:
-    """Each sample's fold in each repeat, and a sentence that says how they were made."""
-    n_samples = len(samples.X)
-    if isinstance(folds, str) and folds == "study":
-        if samples.codes.max() == 0:
-            raise InputError("Leaving one study out needs at least two studies.")
-        return [samples.codes], (
-            "Each study was left out in turn. Its means and noise variances were then estimated "
-            "from its own features, with the loadings fixed; its outcomes were never seen."
-        )
-    if not np.isscalar(folds):
-        codes, labels = distinct_labels(
-            study_labels(folds, samples.X.index, by_label=samples.labelled)
-        )
-        if len(labels) < 2:
-            raise InputError("The fold labels must have at least two different values.")
-        return [codes], f"The {len(labels)} given folds were each held out in turn."
-    if not isinstance(folds, Integral) or not 2 <= int(folds) <= n_samples or repeats < 1:
-        raise InputError(
-            f"folds must be 'study' or a number from 2 to the {n_samples:,} samples, and repeats "
-            f"at least 1, not {folds!r} and {repeats!r}."
-        )
-    # Dealing out samples sorted by study and event balances the folds, however small a study is.
-    keys = [*(outcome.event for outcome in outcomes[:1]), samples.codes]
-    orders = (np.lexsort([rng.random(n_samples), *keys]) for _ in range(repeats))
-    times = {1: "once", 2: "twice"}.get(repeats, f"{repeats} times")
-    scheme = f"{folds} random folds, balanced by study, were drawn {times}."
-    return [np.argsort(order) % int(folds) for order in orders], scheme
-
-
-def _splits(samples: _Samples, folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Training and test rows. A test row's levels must be known, and so must a lone row's study."""
-    labels = [name for name, levels in samples.design.levels.items() if levels]
-    for fold in np.unique(folds):
-        train, test = folds != fold, folds == fold
-        for _, column in samples.covariates[labels].items():
-            test &= column.isin(column[train]).to_numpy()
-        answerable = np.isin(samples.codes, samples.codes[train])
-        if answerable[test].any():
-            test &= answerable
-        yield np.flatnonzero(train), np.flatnonzero(test)
-
-
-def _cross_validate(
-    samples: _Samples,
-    outcomes: list[Outcome],
-    candidates: Mapping[str, FactorRegression],
-    assignments: list[np.ndarray],
-    notes: list[str],
-) -> dict[str, np.ndarray]:
-    """For each model: (log-likelihood, then each outcome's predictor) x repeats x samples."""
-    shape = 1 + len(outcomes), len(assignments), len(samples.X)
-    results = {name: np.full(shape, np.nan) for name in candidates}
-    splits = [
-        (r, *split) for r, folds in enumerate(assignments) for split in _splits(samples, folds)
-    ]
-    refusals, unconverged = [], 0
-    with progress_bar("Cross-validating", len(splits)) as advance, warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        for repeat, train, test in splits:
-            try:
-                fits = {k: clone(c).fit(**samples.take(train)) for k, c in candidates.items()}
-                found = {
-                    k: _held_out(fit, samples, outcomes, train, test) for k, fit in fits.items()
-                }
-            except InputError as error:
-                # Every model loses the fold, so that all are judged on the same samples.
-                refusals.append(str(error))
-            else:
-                unconverged += sum(not fit.converged_ for fit in fits.values())
-                for name, values in found.items():
-                    results[name][:, repeat, test] = values
-            advance(1)
-    if len(refusals) == len(splits):
-        raise InputError(f"No fold could be fitted and scored. {refusals[0]}")
-    if refusals:
-        notes.append(f"{len(refusals)} of {len(splits)} folds could not be used. {refusals[0]}")
-    if never := np.isnan(results[BASELINE][0]).all(axis=0).sum():
-        notes.append(
-            f"{never:,} samples were never scored: their fold could not be used, or the training "
-            "samples lacked their study or their level of a covariate."
-        )
-    if unconverged:
-        notes.append(f"{unconverged} of the folds' fits stopped before they converged.")
-    return results
-
-
-def _held_out(
-    fit: FactorRegression,
-    samples: _Samples,
-    outcomes: list[Outcome],
-    train: np.ndarray,
-    test: np.ndarray,
-) -> np.ndarray:
-    new = samples.take(test)
-    values = [np.asarray(fit.score_samples(**new))]
-    if outcomes:
-        scores = np.zeros((len(samples.X), fit.n_factors_))
-        scores[train], scores[test] = fit.scores_, fit.transform(**new)
-        known = scores, samples.encoded, samples.codes, train, test
-        values += [outcome_tools.predict(outcome, *known) for outcome in outcomes]
-    return np.array(values)
 
 
 def _mean_of_repeats(values: np.ndarray) -> np.ndarray:
@@ -312,7 +192,7 @@ def _table_of_priors(
 
 
 def _prediction_rows(
-    outcome: Outcome, predicted: Mapping[str, np.ndarray], samples: _Samples, groups: np.ndarray
+    outcome: Outcome, predicted: Mapping[str, np.ndarray], samples: Cohort, groups: np.ndarray
 ) -> Iterator[dict[str, Any]]:
     """Standard errors come from a jackknife over groups of samples, with the predictions fixed."""
 
@@ -339,7 +219,7 @@ def _prediction_rows(
         }
 
 
-def _risk_groups(outcome: Outcome, risk: pd.Series, samples: _Samples) -> pd.DataFrame:
+def _risk_groups(outcome: Outcome, risk: pd.Series, samples: Cohort) -> pd.DataFrame:
     by_study = risk.where(outcome.known).groupby(samples.codes)
     place = (by_study.rank() - 0.5) / by_study.transform("count")
     group = pd.cut(place, [0, 1 / 3, 2 / 3, 1], labels=["low", "middle", "high"])

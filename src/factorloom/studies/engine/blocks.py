@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from factorloom.studies.engine.least_squares import Regression, row_chunks
+from factorloom.studies.engine.least_squares import Regression, row_chunks, subtract_product
 
 # A study this small cannot estimate noise variances, or factors, of its own.
 TINY_STUDY = 2
@@ -57,7 +57,7 @@ class Data:
     def n_features(self) -> int:
         return len(self.scale)
 
-    @property
+    @cached_property
     def has_gaps(self) -> bool:
         return any(block.missing is not None for study in self.blocks for block in study)
 
@@ -65,16 +65,16 @@ class Data:
     def tiny(self) -> np.ndarray:
         return self.sizes <= TINY_STUDY
 
-    @property
+    @cached_property
     def counts(self) -> np.ndarray:
         return self.regression.counts * self.measured
 
-    @property
+    @cached_property
     def freedom(self) -> np.ndarray:
         """Studies x features: residual degrees of freedom."""
         return np.maximum(self.counts - self.leverage, 0)
 
-    @property
+    @cached_property
     def free_sizes(self) -> np.ndarray:
         """Each study's samples less the degrees of freedom that its typical feature lost."""
         used = (self.leverage * self.measured).sum(axis=1) / self.measured.sum(axis=1).clip(1)
@@ -100,9 +100,9 @@ def prepare(tables: list[np.ndarray], designs: list[np.ndarray]) -> Data:
         change = regression.solve(products, weights)
         coefficients += change
         for s, (table, design, gaps) in enumerate(zip(tables, designs, missing, strict=True)):
-            for rows in row_chunks(*table.shape):
-                fitted = np.dot(design[rows], change[s])
-                table[rows] -= fitted if gaps is None else fitted * ~gaps[rows]
+            subtract_product(table, design, change[s])
+            if gaps is not None:
+                table *= ~gaps
             squares[s] = np.einsum("ij,ij->j", table, table) * measured[s]
         leverage = regression.leverage(weights)
         freedom = np.maximum(counts * measured - leverage, 0)

@@ -56,6 +56,15 @@ class FactorPosterior:
         scores = np.einsum("lki,li->ki", root, np.einsum("kli,li->ki", root, projected))
         return scores, projected, covariance, 2 * np.log(root.diagonal()).sum(axis=1)
 
+    def of_block(
+        self, block: Block, offsets: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The same, for a block less its design times `offsets`. Complete rows are not copied."""
+        if block.missing is not None:
+            return self(block.residual(offsets), 1.0 - block.missing)
+        shift = 0.0 if offsets is None else self.weighted @ offsets.T @ block.design.T
+        return self(block.values, None, shift)
+
     @cached_property
     def _complete_root(self) -> np.ndarray:
         """The inverse Cholesky factor of V^-1, for a row with no gaps."""
@@ -179,8 +188,7 @@ def _complete_rows(
 ) -> _BlockSums:
     """The offsets act through small products, so that the rows are never copied."""
     design = block.design
-    shift = 0.0 if offsets is None else posterior.weighted @ offsets.T @ design.T
-    scores, projected, covariance, log_det = posterior(block.values, None, shift)
+    scores, projected, covariance, log_det = posterior.of_block(block, offsets)
     squares, design_cross = block.squares.copy(), block.design_cross.copy()
     cross, design_scores = scores @ block.values, design.T @ scores.T
     if offsets is not None:

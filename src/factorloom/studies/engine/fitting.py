@@ -10,10 +10,14 @@ from scipy.special import logit
 from factorloom.studies.engine.inference import Inference, Pass
 from factorloom.studies.engine.state import State
 
+# Where the extrapolation is shorter than this, plain passes are converging quickly by themselves.
+SHORTEST_LEAP = 1.3
+
 
 @dataclass(frozen=True)
 class Fit:
     last: Pass
+    evidence: np.ndarray  # how far the objective would fall without each column
     converged: bool
     trace: list[tuple[float, int]]  # the objective and the number of columns, as they went
     is_rough: bool = False  # whether it stopped early, by `roughness`
@@ -26,10 +30,15 @@ class Fit:
     def state(self) -> State:
         return self.last.state
 
+    @property
+    def worth(self) -> np.ndarray:
+        """Each column's evidence, as a multiple of its cost."""
+        return self.evidence / self.state.columns.cost.clip(1)
+
 
 def ascend(
     engine: Inference,
-    state: State,
+    current: Pass,
     prunable: np.ndarray,
     tol: float,
     max_iter: int,
@@ -38,16 +47,16 @@ def ascend(
 ) -> Fit:
     """Raise the objective until a cycle of three passes gains under `tol` for each parameter.
 
-    `state` must come from a pass: a start or a leap is no posterior, and has no true objective.
+    `current`'s state must itself come from a pass: a start or a leap has no true objective.
     `prunable` says whether shared columns may be dropped, then each study's. Against a `rival`,
     the ascent stops once it cannot hope to win, or has been pruned back to the rival's ranks.
     With no rival, or well ahead of it, the tolerance is `roughness` times as wide.
     """
     limit = engine.n_passes + max_iter
-    current = engine.step(state)
     evidence = engine.evidence(current)
     trace = [current.summary]
     reach = 4.0
+    gains: list[float] = []  # those of an unbroken run of plain passes
     while engine.n_passes < limit:
         plain = engine.step(current.following)
         trace.append(plain.summary)
@@ -60,12 +69,18 @@ def ascend(
             current = engine.step(plain.following.without(~keep))
             evidence = engine.evidence(current)
             trace.append(current.summary)
+            gains = []
             continue
         in_doubt = (evidence[prunable[owner + 1]] <= 0).any()
-        if abs(plain.objective - current.objective) < enough / 30 and not in_doubt:
-            return Fit(plain, True, trace)
+        gains.append(abs(plain.objective - current.objective))
+        if _has_died_away(gains, enough) and not in_doubt:
+            return Fit(plain, evidence, True, trace)
 
         leap, length = _extrapolate(current.state, plain.state, plain.following, reach)
+        if length < SHORTEST_LEAP and len(gains) == 1:
+            current = plain
+            continue
+        gains = []
         landed = engine.step(engine.step(leap).following)
         overshot = not landed.objective >= plain.objective
         if overshot:
@@ -82,10 +97,10 @@ def ascend(
         if overshot:
             enough /= 5
         if abs(gain) < enough * (roughness if is_ahead else 1):
-            return Fit(current, True, trace, is_rough=abs(gain) >= enough)
+            return Fit(current, evidence, True, trace, is_rough=abs(gain) >= enough)
         if rival and current.objective + 10 * gain < rival.objective:
             return rival
-    return Fit(current, False, trace)
+    return Fit(current, evidence, False, trace)
 
 
 def settle(engine: Inference, state: State, loading_tol: float, max_iter: int) -> Fit:
@@ -100,14 +115,21 @@ def settle(engine: Inference, state: State, loading_tol: float, max_iter: int) -
         current = engine.step(following.without(empty))
         trace.append(current.summary)
         if moved < loading_tol and not empty.any() and len(trace) > 2:
-            return Fit(current, True, trace)
-    return Fit(current, False, trace)
+            return Fit(current, engine.evidence(current), True, trace)
+    return Fit(current, engine.evidence(current), False, trace)
 
 
 def tolerance(engine: Inference, state: State, tol: float) -> float:
     """A gain in the objective that is too small to matter."""
     n_studies, n_features = state.noise.shape
     return tol * max(n_features * (len(state.columns) + n_studies), engine.freedom.sum() / 300)
+
+
+def _has_died_away(gains: list[float], enough: float) -> bool:
+    """Whether the last pass gained next to nothing, or little and so much less than the one before
+    that the next would (Aitken's rule)."""
+    last, before = gains[-1], sum(gains[:-1])
+    return last < enough / 30 or (last < 5 * enough and last**2 < before * enough / 10)
 
 
 def _worth_keeping(

@@ -129,9 +129,12 @@ class Inference(ABC):
         sizes = np.append(self.sizes, self.sizes.sum())[columns.owner]
         return np.minimum(done.usefulness, sizes * correlation / 2) - columns.cost
 
-    def adapt(self, done: Pass) -> bool:
-        """Re-estimate what is held still while objectives are compared. Say if it changed."""
-        return False
+    def adapt(self, done: Pass) -> State | None:
+        """Re-estimate what is held still while objectives are compared.
+
+        If that changes anything, return the state to go on from.
+        """
+        return None
 
     def expand(self, columns: Columns, moments: list[np.ndarray]) -> Columns:
         """Move along directions that change the factors' scale but not the fit to the data."""

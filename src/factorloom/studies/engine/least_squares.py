@@ -19,6 +19,14 @@ def row_chunks(n_rows: int, n_features: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, n_rows, size))
 
 
+def subtract_product(table: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
+    """table -= left @ right, in place, in pieces small enough to stay in the processor's cache."""
+    left, right = left.astype(table.dtype), right.astype(table.dtype)
+    size = max(16_000 // table.shape[1], len(right), 1)
+    for start in range(0, len(table), size):
+        table[start : start + size] -= np.dot(left[start : start + size], right)
+
+
 @dataclass(frozen=True)
 class Regression:
     """What the regressions need to know of the design, over each feature's observed rows."""

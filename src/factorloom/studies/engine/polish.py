@@ -87,4 +87,4 @@ def polish(engine: Inference, fit: Fit, tol: float, max_iter: int) -> Fit:
         options={"ftol": tol, "gtol": 0, "maxiter": max_iter, "maxfun": max_iter},
     )  # fmt: skip
     last = engine.step(unpack(found.x / scale, state))
-    return Fit(last, bool(found.status != 1), [*fit.trace, last.summary])
+    return Fit(last, engine.evidence(last), bool(found.status != 1), [*fit.trace, last.summary])

@@ -8,7 +8,8 @@ import numpy as np
 from factorloom.studies.engine.fitting import Fit, ascend, tolerance
 from factorloom.studies.engine.inference import Inference
 from factorloom.studies.engine.rotation import reflect_onto, sparsest_mixture, varimax
-from factorloom.studies.engine.start import FEW_FEATURES, propose
+from factorloom.studies.engine.spectrum import FEW_FEATURES
+from factorloom.studies.engine.start import propose
 from factorloom.studies.engine.state import SHARED, Columns, State
 from factorloom.studies.engine.sweep import decorrelate
 
@@ -57,33 +58,37 @@ class Search:
         else:
             start = replace(engine.start(), columns=guess.columns, noise=guess.noise)
         first = engine.step(start)
-        engine.adapt(first)
-        fit = settled = self._adapted(self._ascend(first.following, None, ROUGHNESS), ROUGHNESS)
+        fit = self._ascend(engine.adapt(first) or first.following, None, ROUGHNESS)
+        fit = settled = self._adapted(fit, ROUGHNESS)
         fit = self._repeat(self._births, fit, ROUGHNESS)
         moves: list[Move] = [
             self._births, self._merges, self._demotions, self._promotions, self._realignments,
             self._deaths, self._splits, self._exchanges, self._reseedings, self._sparsifications,
         ]  # fmt: skip
         # The objective above which each move is worth trying again.
-        due = dict.fromkeys(moves, -np.inf) | {self._births: fit.objective}
+        due = dict.fromkeys(moves, -np.inf) | {self._births: self._beating(fit)}
         if fit.is_rough:
-            fit = self._ascend(fit.last.following)
+            finer = ascend(engine, fit.last, ranks.free, self.tol, self.max_iter)
+            fit = replace(finer, trace=fit.trace + finer.trace[1:])
         while any(fit.objective > objective for objective in due.values()):
             for move in (move for move in moves if fit.objective > due[move]):
                 passes, fit = engine.n_passes, self._repeat(move, fit)
-                wait = PATIENCE * tolerance(engine, fit.state, self.tol)
-                due[move] = fit.objective + (wait if engine.n_passes > passes else 0)
+                due[move] = self._beating(fit, PATIENCE if engine.n_passes > passes else 1)
             if engine.n_passes > 10 * self.max_iter:
                 return replace(fit, converged=False)
         return fit if fit is settled else self._adapted(fit)
 
     def _ascend(self, state: State, rival: Fit | None = None, roughness: float = 1.0) -> Fit:
-        free = self.ranks.free
-        return ascend(self.engine, state, free, self.tol, self.max_iter, rival, roughness)
+        current, free = self.engine.step(state), self.ranks.free
+        return ascend(self.engine, current, free, self.tol, self.max_iter, rival, roughness)
 
     def _adapted(self, fit: Fit, roughness: float = 1.0) -> Fit:
-        changed = self.engine.adapt(fit.last)
-        return self._ascend(fit.last.following, None, roughness) if changed else fit
+        state = self.engine.adapt(fit.last)
+        return self._ascend(state, None, roughness) if state else fit
+
+    def _beating(self, fit: Fit, tolerances: float = 1.0) -> float:
+        """The objective that is better than a fit's by a margin that matters."""
+        return fit.objective + 0.1 + tolerances * tolerance(self.engine, fit.state, self.tol)
 
     def _repeat(self, move: Move, fit: Fit, roughness: float = 1.0) -> Fit:
         """Make a move for as long as it helps."""
@@ -98,13 +103,9 @@ class Search:
         for state in trials:
             if self.ranks.allow(state.columns):
                 trial = self._ascend(self.engine.step(state).following, fit, roughness)
-                if trial.objective > fit.objective + 0.1 + tolerance(self.engine, state, self.tol):
+                if trial.objective > self._beating(fit):
                     return replace(trial, trace=[*fit.trace, trial.trace[-1]])
         return None
-
-    def _worth(self, fit: Fit) -> np.ndarray:
-        """Each column's evidence, as a multiple of its cost."""
-        return self.engine.evidence(fit.last) / fit.state.columns.cost.clip(1)
 
     def _births(self, fit: Fit) -> Iterator[State]:
         """With the columns that the residuals show."""
@@ -125,8 +126,7 @@ class Search:
     def _deaths(self, fit: Fit) -> Iterator[State]:
         """Without a weak column. Its evidence flatters it, as the rest could take over its work."""
         columns = fit.state.columns
-        worth = self._worth(fit)
-        worth[~self.ranks.free[columns.owner + 1]] = np.inf
+        worth = np.where(self.ranks.free[columns.owner + 1], fit.worth, np.inf)
         for k in np.argsort(worth)[:2]:
             if worth[k] < 3:
                 yield fit.state.without(np.arange(len(columns)) == k)
@@ -134,7 +134,7 @@ class Search:
     def _splits(self, fit: Fit) -> Iterator[State]:
         """The weakest shared column given to each study, in case it is a blend of their own."""
         columns = fit.state.columns
-        worth = self._worth(fit)[columns.owner == SHARED]
+        worth = fit.worth[columns.owner == SHARED]
         takers = np.flatnonzero(self.ranks.free[1:])
         if len(worth) and worth.min() < 1.5 and 2 <= len(takers) <= 4:
             k = worth.argmin()
@@ -154,7 +154,9 @@ class Search:
             return
         one = (np.arange(self.n_studies + 1) == 0).astype(int)
         wider = engine.step(propose(engine.data, fit.state, one, one, self.rng)).following
-        last = ascend(engine, wider, one < 0, self.tol, self.max_iter).last
+        last = ascend(
+            engine, engine.step(wider), np.zeros_like(self.ranks.free), self.tol, self.max_iter
+        ).last
         # Columns are least entangled along the varimax axes.
         loadings = last.state.columns.loadings.copy()
         loadings[: n + 1] = varimax(loadings[: n + 1], 1e-4, 50) @ loadings[: n + 1]
@@ -169,7 +171,7 @@ class Search:
     def _reseedings(self, fit: Fit) -> Iterator[State]:
         """Where ranks are set: columns that earn nothing, started again from the residuals."""
         columns = fit.state.columns
-        idle = ~self.ranks.free[columns.owner + 1] & (self.engine.evidence(fit.last) < 0)
+        idle = ~self.ranks.free[columns.owner + 1] & (fit.evidence < 0)
         if idle.any():
             count = columns.take(idle).ranks(self.n_studies)
             yield propose(self.engine.data, fit.state.without(idle), count, count, self.rng)
@@ -181,7 +183,7 @@ class Search:
         largest.
         """
         engine, state, columns = self.engine, fit.state, fit.state.columns
-        worth = self._worth(fit)
+        worth = fit.worth
         dominant = engine.sizes[columns.owner] > 0.6 * engine.sizes.sum()
         movable = (columns.owner != SHARED) & self.ranks.free[columns.owner + 1]
         candidates = np.flatnonzero(movable & (dominant | (worth < 3)))

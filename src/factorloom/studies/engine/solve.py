@@ -82,8 +82,8 @@ def solve(data: Data, ranks: Ranks, settings: Settings, seed: int) -> Solution:
     if engine.is_sparse:
         fit = settle(engine, state, settings.loading_tol, max_iter)
     else:
-        state = engine.step(state).following
-        fit = ascend(engine, state, np.zeros_like(ranks.free), tol / 100, max_iter)
+        second = engine.step(engine.step(state).following)
+        fit = ascend(engine, second, np.zeros_like(ranks.free), tol / 100, max_iter)
     return _finish(engine, fit, n_emptied=len(columns) - len(fit.state.columns))
 
 

@@ -6,20 +6,23 @@ The start of a fit is this, applied to the model with no factors.
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.linalg import eigh
 
 from factorloom.studies.engine.blocks import Data
 from factorloom.studies.engine.expectation import FactorPosterior
-from factorloom.studies.engine.least_squares import row_chunks
+from factorloom.studies.engine.least_squares import subtract_product
 from factorloom.studies.engine.rotation import varimax
+from factorloom.studies.engine.spectrum import (
+    above_edge,
+    above_lower_edge,
+    faint_scores,
+    leading_scores,
+    noise_edge,
+    noise_left,
+)
 from factorloom.studies.engine.state import SHARED, Columns, State
 
 # A direction is a study's own if the other studies show under this share of its variance there.
 SPECIFIC_SHARE = 0.25
-# Among fewer features, the noise and the other factors hide a new one until it is fitted with them.
-FEW_FEATURES = 100
-# Up to this many rows, or features, exact singular vectors cost no more than randomised ones.
-EXACT_SIDE = 300
 
 
 @dataclass(frozen=True)
@@ -47,15 +50,14 @@ class Residuals:
             tau = data.measured[study] / state.noise[study]
             posterior = FactorPosterior(own.loadings, tau, own.variances)
             factor = data.measured[study] / (scale * level[study])
-            first = row
+            first, offsets = row, state.study_offsets(study)
             for block in blocks:
-                residual = block.residual(state.study_offsets(study))
-                part = values[row : row + len(residual)]
-                part[:] = residual
+                part = values[row : row + len(block.values)]
+                part[:] = block.values
+                if offsets is not None and offsets.any():
+                    subtract_product(part, block.design, offsets)
                 if len(own):
-                    observed = None if block.missing is None else 1.0 - block.missing
-                    scores = posterior(residual, observed)[0].astype(np.float32)
-                    part -= np.dot(scores.T, own.loadings.astype(np.float32))
+                    subtract_product(part, posterior.of_block(block, offsets)[0].T, own.loadings)
                 part *= factor.astype(np.float32)
                 if block.missing is not None:
                     part *= ~block.missing
@@ -76,8 +78,7 @@ class Residuals:
             span = self.spans[study]
             part = scores[:, span] if owner == SHARED else scores
             seen = fitted * (self.coverage[study] > 0)
-            for rows in row_chunks(part.shape[1], fitted.shape[1]):
-                self.values[span][rows] -= np.dot(part[:, rows].T, seen)
+            subtract_product(self.values[span], part.T, seen)
         weight = self.sizes[studies] / self.study_scale[studies] ** 2
         coverage = (weight @ self.coverage[studies] / weight.sum()).clip(0.05)
         loadings = fitted / coverage * self.feature_scale / np.sqrt(weight.sum())
@@ -87,76 +88,15 @@ class Residuals:
         return Columns.new(varimax(loadings, 1e-3, 50) @ loadings, owner)
 
 
-def leading_scores(
-    matrix: np.ndarray, rank: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The first left singular vectors (rank x rows) and squared singular values."""
-    wide = matrix.shape[0] <= matrix.shape[1]
-    short = matrix if wide else matrix.T
-    if len(short) <= max(EXACT_SIDE, 8 * rank):
-        wanted = max(len(short) - rank, 0), len(short) - 1
-        power, vectors = eigh(short @ short.T, subset_by_index=wanted, check_finite=False)
-    else:
-        basis = rng.standard_normal((len(short), rank + 4), dtype=np.float32)
-        for _ in range(4):
-            basis = np.linalg.qr(short @ (short.T @ basis))[0]
-        image = (short.T @ basis).astype(float)
-        power, vectors = np.linalg.eigh(image.T @ image)
-        vectors = basis @ vectors
-    power, vectors = power[::-1][:rank].clip(1e-12), vectors[:, ::-1][:, :rank].T
-    if not wide:
-        vectors = vectors.astype(np.float32) @ short / np.sqrt(power)[:, None]
-    return vectors.astype(np.float32), power
-
-
-def _noise_edge(size: float, n_features: int) -> float:
-    """The largest squared singular value of noise of unit variance."""
-    return (np.sqrt(size) + np.sqrt(n_features)) ** 2
-
-
-def _above_edge(
-    matrix: np.ndarray, edge: float, guess: int, most: int, rng: np.random.Generator
-) -> tuple[np.ndarray, int]:
-    """At least `guess` leading scores, and how many have a squared singular value above `edge`."""
-    rank = guess
-    while True:
-        scores, power = leading_scores(matrix, rank, rng)
-        clear = int(np.count_nonzero(power > edge))
-        if clear < rank or rank >= most:
-            return scores, min(clear, most)
-        rank = min(2 * rank, most)
-
-
-def _above_lower_edge(matrix: np.ndarray, size: float, scores: np.ndarray, clear: int) -> int:
-    """Count again, against the noise that the clear directions leave, whose variances differ."""
-    parts = (scores @ matrix) ** 2
-    squares, power, before = np.einsum("ij,ij->j", matrix, matrix), parts.sum(axis=1), 0
-    while before < clear < len(scores):
-        left = (squares - parts[:clear].sum(axis=0)).clip(0)
-        edge = (np.sqrt(left.max()) + np.sqrt(left.sum() / size)) ** 2
-        standing = np.count_nonzero(power * _kept(clear, size, len(left)) > edge)
-        before, clear = clear, max(clear, int(standing))
-    return clear
-
-
-def _kept(rank: int, size: float, n_features: int) -> float:
-    """The share of the noise that is left once `rank` directions are taken out."""
-    return max(1 - rank / size, 0.01) * max(1 - rank / n_features, 0.01)
-
-
 def _shared_scores(
-    scores: np.ndarray,
-    residuals: Residuals,
-    matrix: np.ndarray,
-    sizes: np.ndarray,
-    room: np.ndarray,
+    scores: np.ndarray, residuals: Residuals, matrix: np.ndarray, room: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Take out of the pooled scores each direction that one study has and the rest lack.
 
     Returns the scores that remain, and how many directions each study took.
     """
     taken = np.zeros_like(room)
-    spans = residuals.spans
+    spans, sizes = residuals.spans, residuals.sizes
     if not len(scores) or not room.any():
         return scores, taken
     # Each row's coordinates along the pooled axes, where its noise has variance `level`.
@@ -168,8 +108,8 @@ def _shared_scores(
     spare = max(matrix.shape[1] - len(scores), 1)
     level = (totals - np.trace(grams, axis1=1, axis2=2)).clip(0) / spare
     # Axes fitted to these same rows draw in more than their share of the noise.
-    drawn = np.diag(1 + matrix.shape[1] / sizes.sum() * np.ones(len(scores)))
-    signal = grams - level[:, None, None] * drawn
+    drawn = level * (1 + matrix.shape[1] / sizes.sum())
+    signal = grams - drawn[:, None, None] * np.eye(len(scores))
     weight = sizes / residuals.study_scale**2
     found = []
     for study in np.flatnonzero(room):
@@ -185,7 +125,7 @@ def _shared_scores(
                 break
             # Twice the log-likelihood ratio of "absent elsewhere" against "alike everywhere".
             seen = grams @ direction @ direction
-            noise = level * (direction @ direction) * drawn[0, 0] + 1e-12
+            noise = drawn * (direction @ direction) + 1e-12
             alike = noise + weight * power.sum() / weight.sum()
             own = noise.copy()
             own[study] += power[study]
@@ -200,37 +140,6 @@ def _shared_scores(
     rest = right[np.count_nonzero(values > 0.5) :]
     order = np.linalg.eigh(rest * lengths**2 @ rest.T)[1].T[::-1]
     return order @ rest @ scores, taken
-
-
-def _faint_scores(matrix: np.ndarray, scores: np.ndarray, size: float) -> np.ndarray:
-    """Scores of a sparse factor too faint to stand above the noise edge, or of none.
-
-    Each of `scores` starts a one-factor fit with a spike and a normal slab, and the best is
-    returned if its evidence is positive.
-    """
-    n_features = matrix.shape[1]
-    if n_features < FEW_FEATURES or not len(scores):
-        return scores[:1]
-    size = float(size)
-    gain = np.sqrt(size * n_features / np.vdot(matrix, matrix))
-    rate, spread, certainty = np.full((3, len(scores), 1), [[[0.03]], [[6.0]], [[0.8]]], np.float32)
-    for _ in range(8):
-        z = scores @ matrix * (gain * np.sqrt(certainty))
-        shrink = spread / (1 + spread)
-        factor = rate * np.exp(np.minimum(z * z * (shrink / 2), 60)) / np.sqrt(1 + spread)
-        inclusion = factor / (factor + (1 - rate))
-        evidence = np.log(factor + (1 - rate)).sum(axis=1) + size / 2 * np.log1p(-certainty[:, 0])
-        included = inclusion.sum(axis=1, keepdims=True)
-        power = (inclusion * (z * z * shrink**2 + shrink)).sum(axis=1, keepdims=True)
-        rate, spread = (included / n_features).clip(1 / n_features, 0.5), (power / included).clip(1)
-        scores = (inclusion * z * shrink) @ matrix.T
-        length = np.linalg.norm(scores, axis=1, keepdims=True) + 1e-10
-        scores /= length
-        # The share of the factor's variance that the data determine.
-        signal = (length * gain) ** 2 / size
-        certainty = (signal / (signal + size + power)).clip(0.05, 0.99)
-    best = evidence.argmax()
-    return scores[best : best + int(evidence[best] > 0)]
 
 
 def propose(
@@ -257,20 +166,20 @@ def propose(
     for study in np.flatnonzero(np.maximum(allowed, least[1:])).tolist():
         rows, fewest = values[residuals.spans[study]], least[study + 1]
         seen = np.einsum("ij,ij->j", rows, rows) / sizes[study] + 1e-12
-        kept = _kept(n_shared, sizes.sum(), data.n_features)
+        kept = noise_left(n_shared, sizes.sum(), data.n_features)
         noise = seen / kept if is_start else np.maximum(seen, residuals.noise[study])
         rows = rows / np.sqrt(noise, dtype=np.float32)
         room = max(allowed[study], fewest)
-        edge = _noise_edge(sizes[study], data.measured[study].sum())
-        scores, clear = _above_edge(rows, edge, max(fewest, min(4, room)), room, rng)
+        edge = noise_edge(sizes[study], data.measured[study].sum())
+        scores, clear = above_edge(rows, edge, max(fewest, min(4, room)), room, rng)
         count = max(clear, fewest)
-        scores = scores[:count] if count else _faint_scores(rows, scores, sizes[study])
+        scores = scores[:count] if count else faint_scores(rows, scores, sizes[study])
         new.append(residuals.take_out(scores, study))
 
     if n_shared < least[0]:
         new.append(residuals.take_out(leading_scores(values, least[0] - n_shared, rng)[0], SHARED))
     elif most[0] and not n_shared:
-        new.append(residuals.take_out(_faint_scores(values, faint, sizes.sum()), SHARED))
+        new.append(residuals.take_out(faint_scores(values, faint, sizes.sum()), SHARED))
 
     columns = state.columns.join(*new)
     noise = state.noise.copy()
@@ -293,15 +202,15 @@ def _pooled_scores(
     level = (sizes @ residuals.noise[:, used]).mean() / sizes.sum()
     limit = min(most.sum() + 2, *matrix.shape)
     guess = min(16 if is_start else 4, limit)
-    edge = level * _noise_edge(sizes.sum(), matrix.shape[1])
-    scores, clear = _above_edge(matrix, edge, guess, limit, rng)
+    edge = level * noise_edge(sizes.sum(), matrix.shape[1])
+    scores, clear = above_edge(matrix, edge, guess, limit, rng)
     if is_start:
-        clear = _above_lower_edge(matrix, sizes.sum(), scores, clear)
+        clear = above_lower_edge(matrix, sizes.sum(), scores, clear)
     # Faint directions come out blended, with only some of the blends above the edge.
     power = np.append(((scores[: clear + 1] @ matrix) ** 2).sum(axis=1), 0)
     no_gap = clear and power[clear] > 0.75 * power[clear - 1]
     pooled = scores[: clear + 2 if no_gap else clear]
-    shared, taken = _shared_scores(pooled, residuals, matrix, sizes, most[1:])
+    shared, taken = _shared_scores(pooled, residuals, matrix, most[1:])
     if no_gap and not is_start:
         strength = ((shared.astype(np.float32) @ matrix) ** 2).sum(axis=1)
         shared = shared[strength > (power[clear] + power[clear - 1]) / 2]

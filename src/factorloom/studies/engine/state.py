@@ -47,7 +47,7 @@ class Columns:
 
     def of_study(self, study: int) -> np.ndarray:
         """The positions of the shared columns and the study's own."""
-        return np.flatnonzero((self.owner == SHARED) | (self.owner == study))
+        return ((self.owner == SHARED) | (self.owner == study)).nonzero()[0]
 
     def own_spans(self, n_studies: int) -> list[slice]:
         """Where each study's own columns lie."""

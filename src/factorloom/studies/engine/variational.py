@@ -28,13 +28,13 @@ class Variational(Inference):
         self.pull = pull
         self.pulls = np.where(self.data.tiny, 1e6, pull)[:, None]
 
-    def adapt(self, done: Pass) -> bool:
+    def adapt(self, done: Pass) -> State | None:
         pull = noise_prior.estimate_pull(done.residual_squares, self.freedom)
         before, size = self.pull, np.median(self.sizes)
         if self.n_passes > 1 and abs(pull / (pull + size) - before / (before + size)) < 0.1:
-            return False
+            return None
         self._set_pull(pull)
-        return True
+        return self.update_noise(done.following, done.residual_squares)
 
     def log_prior(self, state: State) -> float:
         ratio = state.noise_target / state.noise
