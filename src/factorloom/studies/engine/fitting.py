@@ -56,7 +56,7 @@ def ascend(
     evidence = engine.evidence(current)
     trace = [current.summary]
     reach = 4.0
-    gains: list[float] = []  # those of an unbroken run of plain passes
+    gains: list[float] = []  # of the one or two plain passes since the last leap or pruning
     while engine.n_passes < limit:
         plain = engine.step(current.following)
         trace.append(plain.summary)

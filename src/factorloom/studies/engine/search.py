@@ -71,9 +71,11 @@ class Search:
             finer = ascend(engine, fit.last, ranks.free, self.tol, self.max_iter)
             fit = replace(finer, trace=fit.trace + finer.trace[1:])
         while any(fit.objective > objective for objective in due.values()):
-            for move in (move for move in moves if fit.objective > due[move]):
-                passes, fit = engine.n_passes, self._repeat(move, fit)
-                due[move] = self._beating(fit, PATIENCE if engine.n_passes > passes else 1)
+            for move in moves:
+                if fit.objective > due[move]:
+                    passes = engine.n_passes
+                    fit = self._repeat(move, fit)
+                    due[move] = self._beating(fit, PATIENCE if engine.n_passes > passes else 1)
             if engine.n_passes > 10 * self.max_iter:
                 return replace(fit, converged=False)
         return fit if fit is settled else self._adapted(fit)
