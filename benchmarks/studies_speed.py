@@ -68,7 +68,7 @@ def shapes():
     found = []
     for sizes, n_features, shared, specific, n_covariates in SHAPES:
         data = simulate_studies(sizes, n_features, shared, specific, n_covariates)
-        name = f"{sum(sizes):,} x {n_features:,}, {len(sizes)} studies"
+        name = f"{len(sizes)} x {sizes[0]:,} samples, {n_features:,} features"
         found.append(
             ratio(name, data.X, data.study, data.covariates, shared + specific * len(sizes))
         )
@@ -76,12 +76,13 @@ def shapes():
 
 
 def real():
-    """Expression tables, each study scaled to unit variance. They have no peer told the rank."""
+    """Expression tables, whose rank no peer could be told."""
     converged = True
     for name, (study, covariates, n_features) in REAL.items():
         table, model = read(name), FactorRegression()
         X = table.iloc[:, -n_features:]
-        X = X / X.groupby(table[study]).transform("std")
+        if study == "study":  # their platforms' units differ, unlike those of batches
+            X = X / X.groupby(table[study]).transform("std")
         fit = partial(model.fit, X, study=table[study], covariates=table[covariates])
         seconds = best_time(fit, 1)
         ranks = f"{model.n_factors_} + {sum(model.n_specific_.values())} factors"
