@@ -156,3 +156,16 @@ def test_folder_is_checked_first_and_the_model_survives_a_failing_plot(run, tabl
     assert fl.load("out/model.h5").n_factors_ == 2
     assert "--overwrite" in run(*FIT, status=1).err
     assert "not a factorloom model" in run(*APPLY[:2], "table.csv", *APPLY[3:], status=1).err
+
+
+def test_a_date_in_a_file_gives_what_it_gives_in_python(run, table):
+    visit = pd.Timestamp("2024-01-01") + pd.to_timedelta((table["age"] * 30).round(), "D")
+    table.assign(age=visit).to_csv("table.csv")
+    table.assign(age=visit + pd.Timedelta(days=1000)).to_csv("new.csv")
+    run(*FIT, "--study", "centre", "--covariates", "age")
+    run(*APPLY)
+    given = {"X": table.iloc[:, 3:], "study": table["centre"]}
+    model = fl.FactorRegression().fit(**given, covariates=visit)
+    assert_close(fl.load("out/model.h5").coef_, model.coef_)
+    later = model.transform(**given, covariates=visit + pd.Timedelta(days=1000))
+    assert_close(result("new/scores.csv"), later)

@@ -298,3 +298,33 @@ def test_turned_table_with_a_row_of_studies(tmp_path, X, sheet):
 def test_table_without_a_header_is_refused(tmp_path, X):
     with pytest.raises(InputError, match="Add a row of column names"):
         read_studies(save(X, tmp_path / "t.csv", header=False, index=False))
+
+
+VISITS = pd.Series(pd.to_datetime(["2023-12-31", "2024-02-01", "2024-03-04"] * 4))
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%d", "%Y-%m-%dT00:00:00Z", "%d/%m/%Y", "%m/%d/%y 0:00", "%d.%m.%Y", "%d-%b-%y"]
+)
+def test_dates_are_read_as_typed(X, tmp_path, form):
+    path = save(X.assign(visit=VISITS.dt.strftime(form).to_numpy()), tmp_path / "table.csv")
+    data = read_studies(path, covariates="visit")
+    assert data.covariates["visit"].tolist() == VISITS.tolist()
+    assert any("holds dates" in note for note in data.notes)
+    batches = read_studies(path, covariates="visit", categorical="visit").covariates["visit"]
+    assert batches.tolist() == VISITS.dt.strftime(form).tolist()
+
+
+@pytest.mark.parametrize("name", ["table.csv", "table.parquet", "table.xlsx", None])
+def test_dates_keep_their_time_of_day(X, tmp_path, name):
+    visits = VISITS + pd.to_timedelta(np.arange(12), "h")
+    table = X.assign(visit=visits.to_numpy())
+    data = read_studies(save(table, tmp_path / name) if name else table, covariates="visit")
+    assert data.covariates["visit"].tolist() == visits.tolist()
+
+
+def test_unclear_and_missing_dates_are_named(X):
+    with pytest.raises(InputError, match="'01/02/2024' could have the day or the month first"):
+        read_studies(X.assign(visit=["01/02/2024", "04/03/2024"] * 6), covariates="visit")
+    with pytest.raises(InputError, match="no value for the samples '007'"):
+        read_studies(X.assign(visit=["NA", *VISITS[1:].astype(str)]), covariates="visit")

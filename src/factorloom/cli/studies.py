@@ -52,6 +52,7 @@ class Checks:
     event: str | None
     folds: str
     repeats: int
+    processes: int | None
 
     @property
     def fold_column(self) -> str | None:
@@ -72,7 +73,7 @@ Tables = Annotated[
 Samples = Annotated[Path | None, option("SHEET", "A sample sheet, matched to the tables by id.")]
 Study = Annotated[str | None, option("COLUMN", "The study, batch or population of each sample.")]
 Covariates = Annotated[Names, option("A,B", "Columns to adjust for, and to test.")]
-Categorical = Annotated[Names, option("A,B", "Covariates whose numbers stand for categories.")]
+Categorical = Annotated[Names, option("A,B", "Covariates whose numbers or dates stand for groups.")]
 Features = Annotated[Names, option("A,B|FIRST:LAST", "Use only these columns as features.")]
 Exclude = Annotated[Names, option("A,B|FIRST:LAST", "Columns that are not features.")]
 IdColumn = Annotated[str | None, option("COLUMN", "The column that names the rows.", "--id")]
@@ -92,6 +93,10 @@ Time = Annotated[str | None, option("COLUMN", "Survival time.")]
 Event = Annotated[str | None, option("COLUMN", "1 where the time ends in the event, else 0.")]
 Folds = Annotated[str, option("N|study|COLUMN", "Random folds, one for each study, or given ones.")]
 Repeats = Annotated[int, typer.Option(min=1, metavar="N", help="How often to draw random folds.")]
+Processes = Annotated[
+    int | None,
+    typer.Option(min=1, metavar="N", help="The most that share slow folds. [default: all CPUs]"),
+]
 
 
 def fit_or_validate(
@@ -119,6 +124,7 @@ def fit_or_validate(
     event: Event = None,
     folds: Folds = "5",
     repeats: Repeats = 2,
+    processes: Processes = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
@@ -147,7 +153,7 @@ def fit_or_validate(
     checks = None
     if context.info_name == "validate" or outcome or time:
         priors = ["flat", "normal", "nonlocal"] if context.info_name == "validate" else []
-        checks = Checks(priors, outcome or [], time, event, folds, repeats)
+        checks = Checks(priors, outcome or [], time, event, folds, repeats, processes)
     from factorloom.cli import study_runs
 
     study_runs.fit(tables, output, reading, settings, split_names(remove), checks, overwrite)

@@ -143,6 +143,7 @@ def _validate(model: FactorRegression, data: StudyData, checks: Checks) -> Valid
         priors=checks.priors,
         folds=column(checks.fold_column) if checks.fold_column else folds,
         repeats=checks.repeats,
+        n_jobs=checks.processes,
         random_state=model.random_state,
     )
 

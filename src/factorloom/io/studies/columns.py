@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
+from factorloom.io.studies.dates import as_dates
 from factorloom.io.tables.loaded import LoadedTable
 from factorloom.io.tables.numbers import MISSING_WORDS
 
@@ -80,7 +81,7 @@ def hold_labels(table: LoadedTable) -> np.ndarray:
 
 
 def typed(text: pd.DataFrame, *, outcome: bool = False) -> pd.Series:
-    """A frame's one column as numbers if it holds numbers or booleans, and otherwise as labels."""
+    """A frame's one column as numbers if it holds numbers or booleans, or as dates or labels."""
     column = text.iloc[:, 0]
     words = column.str.lower()
     absent = words.isna() | words.isin(MISSING_WORDS)
@@ -90,7 +91,10 @@ def typed(text: pd.DataFrame, *, outcome: bool = False) -> pd.Series:
     table = LoadedTable.from_frame(text, "The input")
     if not codes and not hold_labels(table)[0]:
         return pd.Series(table.to_numbers()[:, 0], column.index, name=column.name)
-    return labels(column.mask(absent) if outcome else column)
+    if outcome:
+        return labels(column.mask(absent))
+    dates = as_dates(labels(column.mask(absent)))
+    return labels(column) if dates is None else dates
 
 
 def labels(column: pd.Series) -> pd.Series:

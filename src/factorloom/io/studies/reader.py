@@ -89,9 +89,9 @@ def read_studies(
         The column of study labels. By default it is one called study or, in a single table, batch,
         cohort, dataset or site. Without one, or with False, each table is a study.
     covariates, outcomes
-        Columns to return under these names, as numbers where they hold numbers.
+        Columns to return under these names, as numbers or dates where they hold those.
     categorical
-        Covariates whose numbers are codes for categories.
+        Covariates whose numbers or dates are codes for categories.
     features
         Columns to use as features. By default, all numeric ones except those that are plainly ids,
         outcomes or other facts about the samples. An Index, such as a model's features, is matched
@@ -136,7 +136,13 @@ def read_studies(
         X, facts, source = (rows.loc[needed.index] for rows in (X, facts, source))
     warnings: list[str] = []
     for name in needed.select_dtypes(exclude="number"):
-        needed[name] = columns.one_spelling(needed[name], notes, warnings)
+        if needed[name].dtype.kind == "M":
+            notes.append(
+                f"The column {name!r} holds dates, so its effect is a trend for each day. "
+                "If each date is a batch, add --categorical."
+            )
+        else:
+            needed[name] = columns.one_spelling(needed[name], notes, warnings)
     if chosen is None:
         X, facts = _set_aside(X, facts, order, kept_out, notes, warnings)
     if X.shape[1] == 0:
