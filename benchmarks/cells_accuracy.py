@@ -62,7 +62,8 @@ def recovery():
         "1,000 painted cells of 100 molecules": painted(1000, 100, intensity=2.6),
         "60 elongated cells": shaped(elongation=2.5),
         "10 factors, 60 painted cells": painted(60, 100, 10),
-        "20 factors, 1,000 painted cells": painted(1000, 200, 20, seeds=1),
+        "20 factors, 100 painted cells of 23,000": painted(100, 150, 20, intensity=400, seeds=2),
+        "20 factors, 1,000 painted cells of 7,900": painted(1000, 200, 20, seeds=1),
         "600 cells of 100": shaped(3, patterns=anatomy, **sparse),
         "600 cells of 100, outlined": shaped(3, patterns=anatomy, **sparse),
     }

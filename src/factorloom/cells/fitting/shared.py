@@ -10,6 +10,7 @@ from factorloom.cells.geometry import profiles
 from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.passes.keys import Keys, genes_of
 from factorloom.cells.passes.lanes import LANES
+from factorloom.cells.settings import USUAL_FACTORS
 from factorloom.cells.summable import Summable
 
 # The prior of a factor's log scales: output, length (in cell sizes), depth (in cell heights).
@@ -86,6 +87,8 @@ def update_priors(shared: Shared, evidence: Evidence, n_cells: int, rate: float)
         shared.profiles - profiles.FLAT_LEVEL,
         profiles.prior_precision(),
     )
+    # Each factor would explain all that the cells' molecules as a whole ask for. Many would swing.
+    knots -= max(1 - USUAL_FACTORS / len(knots), 0) * knots.mean(axis=0)
     return replace(
         shared,
         log_scales=shared.log_scales + np.clip(rate * scales, -0.2, 0.2),

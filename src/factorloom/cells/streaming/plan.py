@@ -63,10 +63,10 @@ def choose_learning_cells(
     `rarity` gives each cell's sum, over its molecules, of one over their gene's total. So a cell
     stands out if it is made of genes that few others have, whether or not `table` labels it.
     """
-    wanted = max(LEARNING_MOLECULES, LEARNING_PER_GENE * n_genes) / counts[cells].mean()
-    n_learning = int(
-        np.clip(wanted * max(n_factors / USUAL_FACTORS, 1), LEARNING_CELLS, MOST_LEARNING_CELLS)
-    )
+    # Each of many factors has fewer molecules, and its genes also differ less from the rest.
+    many = max(n_factors / USUAL_FACTORS, 1)
+    wanted = max(LEARNING_MOLECULES * many**2, LEARNING_PER_GENE * n_genes * many)
+    n_learning = int(np.clip(wanted / counts[cells].mean(), LEARNING_CELLS, MOST_LEARNING_CELLS))
     if len(cells) <= 2 * n_learning:
         return np.ones(len(cells), bool)
     even = n_learning / len(cells)
