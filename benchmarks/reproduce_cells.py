@@ -9,7 +9,7 @@ import numpy as np
 import painted
 import pandas as pd
 import paper_figures
-from measure import best_time, public_data, time_and_memory
+from measure import best_time, public_data
 from paper_scoring import (
     UNIT_SQUARE,
     binned_nmf,
@@ -142,10 +142,7 @@ def growth():
 def thousand():
     """One fit to 1,000 cells of 100 genes."""
     cells = simulator()(1000, 100)
-    model = fit(fl.simulate_painted(2).molecules)  # Loads the compiled code.
-    seconds, megabytes = time_and_memory(lambda: model.fit(cells.molecules))
-    print(f"{len(cells.molecules):,} molecules, {seconds:.1f} s, {megabytes:.0f} MB")
-    fits = {"factorloom": fitted_latents(model)}
+    fits = {"factorloom": fitted_latents(fit(cells.molecules))}
     fits |= {f"NMF, {bins} x {bins}": binned_nmf(cells.molecules, bins) for bins in (5, 10)}
     table = {name: scores(found, true_latents(cells)) for name, found in fits.items()}
     print(pd.DataFrame({**table, "paper": (0.996, 0.852)}, SCORES).T.round(4))

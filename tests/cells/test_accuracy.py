@@ -184,6 +184,13 @@ def test_auto_on_u2os_cells_as_given_and_shuffled(public_data):
     assert fl.FISHFactor().fit(shuffle_genes(molecules)).n_factors_ == 1
 
 
+def test_auto_reports_no_factor_that_every_gene_has_left(public_data):
+    model = fl.FISHFactor().fit(tidy(public_data, "seqfish_3t3_225cells_8genes"))
+    assert model.weights_.max().min() > 0.02
+    np.testing.assert_allclose(model.weights_.sum(axis=1), 1)
+    assert model.rank_evidence_["chosen"].idxmax() == model.n_factors_ >= 2
+
+
 def test_auto_finds_one_factor_in_shuffled_tissue(public_data):
     molecules = shuffle_genes(tidy(public_data, "xenium_breast_3d"))
     assert fl.FISHFactor().fit(molecules).n_factors_ == 1

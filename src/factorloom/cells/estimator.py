@@ -13,8 +13,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from factorloom.cells import saving
-from factorloom.cells.fitting.loop import learn
-from factorloom.cells.fitting.rank import choose_rank
+from factorloom.cells.fitting.loop import Learned, learn
+from factorloom.cells.fitting.rank import choose_rank, learn_followed
 from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.fitting.start import embed_genes, first_weights
 from factorloom.cells.fitting.weights import posterior
@@ -178,16 +178,15 @@ class FISHFactor(Queries, Questions):
                 "start", lambda: self._start(blocks, len(store.genes), seed, backend.run)
             )
             learned = checkpoints.remember(
-                "learned",
-                lambda: learn(blocks, start, backend.run, self.max_iter, self.tol, self.device),
+                "learned", lambda: self._learn(blocks, start, backend.run)
             )
             swept = sweep(store, geometry, learned.shared, blocks, learned.states, checkpoints)
             tests = gene_tests.sampled_tests(store, geometry) if test_genes else None
-        self.rank_evidence_ = evidence and pd.DataFrame.from_dict(evidence, "tight")
         self.n_iter_, self.converged_ = learned.n_rounds, learned.converged
         order = self._keep_weights(learned.shared, swept.totals, store.genes)
         self._keep_cells(source, store, geometry, swept, order)
         self._describe(blocks)
+        self._keep_evidence(evidence, start.weights.shape[1])
         if tests is not None:
             self.genes_ = gene_tests.with_tests(self.genes_, tests)
             self.notes_ += gene_tests.sample_notes(tests, len(self.cells_))
@@ -256,6 +255,23 @@ class FISHFactor(Queries, Questions):
         embedding = embed_genes(blocks, n_genes, self.n_factors - 1, run)
         weights = first_weights(embedding, self.n_factors, seed)
         return Shared.around(weights, self.dimensions, self.smoothness), None
+
+    def _learn(self, blocks: list[Block], start: Shared, run: Mapper) -> Learned:
+        def learn_from(shared: Shared) -> Learned:
+            return learn(blocks, shared, run, self.max_iter, self.tol, self.device)
+
+        return learn_followed(learn_from, start) if self.n_factors == "auto" else learn_from(start)
+
+    def _keep_evidence(self, evidence: dict[str, Any] | None, n_tried: int) -> None:
+        self.rank_evidence_ = None
+        if evidence is not None:
+            trials = pd.DataFrame.from_dict(evidence, "tight")
+            self.rank_evidence_ = trials.assign(chosen=trials.index == self.n_factors_)
+        if self.n_factors_ < n_tried:
+            self.notes_.append(
+                f"Held-out molecules favoured {n_tried} factors, but genes went on to follow only "
+                f"{self.n_factors_}."
+            )
 
     def _keep_weights(self, shared: Shared, totals: Totals, genes: pd.Index) -> Rows:
         """The final weights, from every cell's votes. Returns the factors by falling share."""

@@ -1,12 +1,13 @@
 """Choosing the number of factors on held-out molecules."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from factorloom.cells.fitting.loop import learn
+from factorloom.cells.fitting.loop import Learned, learn
 from factorloom.cells.fitting.refine import State, softplus
 from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.fitting.start import embed_genes, first_weights
@@ -21,6 +22,8 @@ HELD_OUT = 0.2
 LEAST_GAIN, LEAST_ERRORS = 0.002, 2.0
 # Edges go on sharpening after the weights stop, so a trial that ran longer would seem better.
 TRIAL_ROUNDS = 12
+# A factor is no pattern of genes unless one of them has this share of its molecules in it.
+LEAST_WEIGHT = 0.02
 
 
 def choose_rank(
@@ -53,8 +56,18 @@ def choose_rank(
             break
         chosen, best = trial.shared, score
     evidence = pd.DataFrame(rows, columns=["n_factors", "score", "gain", "standard_error"])
-    evidence["chosen"] = evidence["n_factors"] == chosen.weights.shape[1]
     return chosen, evidence.set_index("n_factors")
+
+
+def learn_followed(learn_from: Callable[[Shared], Learned], start: Shared) -> Learned:
+    """Learn, and go on without any factor that the genes have left since its trial."""
+    learned = learn_from(start)
+    followed = learned.shared.weights.max(axis=0) >= LEAST_WEIGHT
+    if followed.all():
+        return learned
+    rest = learned.shared.reordered(np.flatnonzero(followed))
+    weights = rest.weights / rest.weights.sum(axis=1, keepdims=True)
+    return learn_followed(learn_from, replace(rest, weights=weights))
 
 
 def _split(block: Block, seed: int) -> tuple[Block, Block]:
