@@ -311,3 +311,16 @@ def test_labels_held_by_arrow_give_the_same_comparison(model, few):
     pd.testing.assert_frame_equal(
         model.compare(arrow, "condition", "sample"), model.compare(few, "condition", "sample")
     )
+
+
+def test_a_gene_with_no_molecules_spoils_no_other(model, molecules, found):
+    absent = model.weights_.index[50]
+    table = model.compare(molecules[molecules["gene"] != absent], "condition", "sample")
+    assert table.loc[table["p_value"].isna(), "gene"].tolist() == [absent]
+    assert called(table).tolist() == called(found.table).tolist()
+
+
+def test_groups_that_share_no_gene_are_refused(model, molecules):
+    own = molecules["gene"].cat.codes % 2 == molecules["condition"].cat.codes
+    with pytest.raises(fl.InputError, match="No gene has molecules in enough samples"):
+        model.compare(molecules[own], "condition", "sample")

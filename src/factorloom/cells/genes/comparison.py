@@ -70,6 +70,11 @@ def compare_groups(
     shifts, basis = measured.shifts, measured.on_factors(contrasts(len(measured.kept)))
     noise = Noise.of(shifts, measured.weights, units)
     found = regress(shifts.values, noise, measured.doubt, units)
+    if np.isnan(found.p_values).all():
+        raise InputError(
+            f"No gene has molecules in enough samples of two groups of {units.by!r} to be tested. "
+            "Check the groups, and that they were measured with the same genes."
+        )
     molecules = shifts.molecules @ units.indicators
 
     # The reference is the same for every gene, so that signs mean the same.

@@ -159,7 +159,7 @@ def anchored(
         return (places @ (map_covariance(weight) @ moments)).swapaxes(0, 1)
 
     weight, common = tempered(group_precision), np.zeros_like(by_group)
-    freedom = size * (np.count_nonzero(weight, axis=1) - 1)
+    freedom = size * np.maximum(np.count_nonzero(weight, axis=1) - 1, 0)
     for _ in range(ANCHORING_ROUNDS):
         centre = pool(by_group - common, weight, np.ones((n_groups, 1)))[0]
         spread = (weight * ((by_group - common - centre) ** 2).sum(axis=2)).sum(axis=1)
