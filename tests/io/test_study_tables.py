@@ -304,7 +304,11 @@ VISITS = pd.Series(pd.to_datetime(["2023-12-31", "2024-02-01", "2024-03-04"] * 4
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y-%m-%d", "%Y-%m-%dT00:00:00Z", "%d/%m/%Y", "%m/%d/%y 0:00", "%d.%m.%Y", "%d-%b-%y"]
+    "form",
+    [
+        *("%Y-%m-%d", "%Y-%m-%dT00:00:00Z", "%d/%m/%Y", "%m/%d/%y 12:00 AM", "%d.%m.%Y"),
+        *("%d-%b-%y", "%d%b%Y", "%d%b%Y:00:00:00", "%B %d, %Y", "%Y%m%d"),
+    ],
 )
 def test_dates_are_read_as_typed(X, tmp_path, form):
     path = save(X.assign(visit=VISITS.dt.strftime(form).to_numpy()), tmp_path / "table.csv")
@@ -312,7 +316,7 @@ def test_dates_are_read_as_typed(X, tmp_path, form):
     assert data.covariates["visit"].tolist() == VISITS.tolist()
     assert any("holds dates" in note for note in data.notes)
     batches = read_studies(path, covariates="visit", categorical="visit").covariates["visit"]
-    assert batches.tolist() == VISITS.dt.strftime(form).tolist()
+    assert batches.tolist() == VISITS.dt.strftime(form if form == "%Y%m%d" else "%F").tolist()
 
 
 @pytest.mark.parametrize("name", ["table.csv", "table.parquet", "table.xlsx", None])
@@ -328,3 +332,26 @@ def test_unclear_and_missing_dates_are_named(X):
         read_studies(X.assign(visit=["01/02/2024", "04/03/2024"] * 6), covariates="visit")
     with pytest.raises(InputError, match="no value for the samples '007'"):
         read_studies(X.assign(visit=["NA", *VISITS[1:].astype(str)]), covariates="visit")
+
+
+@pytest.mark.parametrize("odd", ["unknown", "2024-02-30", "25/03/2024", "45300", "0224-03-04"])
+def test_one_odd_date_is_named(X, odd):
+    with pytest.raises(InputError, match=f"'{odd}' is no date, or is written unlike"):
+        read_studies(X.assign(visit=[*VISITS[1:].astype(str), odd]), covariates="visit")
+
+
+def test_two_digit_years_are_in_the_past(X):
+    born = read_studies(X.assign(born=["25/03/55", "30/11/69", "01/02/01"] * 4), covariates="born")
+    assert born.covariates["born"].dt.year.tolist()[:3] == [1955, 1969, 2001]
+    with pytest.raises(InputError, match="'25/03/22' could be in either century"):
+        read_studies(X.assign(born=["25/03/22", "30/11/60"] * 6), covariates="born")
+
+
+@pytest.mark.parametrize("names", [["1-1-1", "1-2-1"], ["Mar-21", "Apr-21"], ["1.2.3", "1.2.4"]])
+def test_labels_that_only_resemble_dates_stay(X, names):
+    assert read_studies(X.assign(a=names * 6), covariates="a").covariates["a"].tolist() == names * 6
+
+
+def test_unclear_dates_can_name_batches(X):
+    data = read_studies(X.assign(run=["01/02/2021", "1/2/2021", "3/2/2021"] * 4), study="run")
+    assert data.study.value_counts().tolist() == [8, 4]

@@ -31,6 +31,7 @@ SAMPLE_FACT = re.compile(
     r"|total|sum|mean|average|replicate|(survey|sample|sampling)_weight|" + "|".join(STUDY_NAMES)
 )
 _BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z]{2})(?=[A-Z])")
+_SLIPS = re.compile(r"\.$|\b0(?=\d/)")
 _MOST_CODES = 10
 
 
@@ -87,14 +88,13 @@ def typed(text: pd.DataFrame, *, outcome: bool = False) -> pd.Series:
     absent = words.isna() | words.isin(MISSING_WORDS)
     if words[~absent].isin(["true", "false"]).all():
         return words.map({"true": 1.0, "false": 0.0}).astype(float)
+    if not outcome and (dates := as_dates(labels(column.mask(absent)))) is not None:
+        return dates
     codes = column.str.fullmatch(r"0\d+").any() and column.nunique() <= _MOST_CODES
     table = LoadedTable.from_frame(text, "The input")
     if not codes and not hold_labels(table)[0]:
         return pd.Series(table.to_numbers()[:, 0], column.index, name=column.name)
-    if outcome:
-        return labels(column.mask(absent))
-    dates = as_dates(labels(column.mask(absent)))
-    return labels(column) if dates is None else dates
+    return labels(column.mask(absent) if outcome else column)
 
 
 def labels(column: pd.Series) -> pd.Series:
@@ -103,10 +103,10 @@ def labels(column: pd.Series) -> pd.Series:
 
 
 def one_spelling(column: pd.Series, notes: list[str], warnings: list[str]) -> pd.Series:
-    """Give labels that differ only in letter case or a full stop their commonest spelling."""
+    """Give labels that differ only in case, a full stop or a date's zeros one spelling."""
     first: dict[str, str] = {}
     usual = {
-        label: first.setdefault(label.casefold().removesuffix("."), label)
+        label: first.setdefault(_SLIPS.sub("", label.casefold()), label)
         for label in column.value_counts().index
     }
     slips = {label: spelling for label, spelling in usual.items() if label != spelling}

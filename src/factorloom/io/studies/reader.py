@@ -12,6 +12,7 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
 from factorloom.io.studies.columns import find_columns, plain_name
+from factorloom.io.studies.dates import dates_spelled_alike
 from factorloom.io.studies.files import StudyFile, load_sheet, load_studies
 from factorloom.io.studies.joining import as_text, join_sheet, respell, stack
 from factorloom.io.studies.orientation import Orientation, find_samples
@@ -138,8 +139,9 @@ def read_studies(
     for name in needed.select_dtypes(exclude="number"):
         if needed[name].dtype.kind == "M":
             notes.append(
-                f"The column {name!r} holds dates, so its effect is a trend for each day. "
-                "If each date is a batch, add --categorical."
+                f"The column {name!r} holds dates, from {needed[name].min():%Y-%m-%d} to "
+                f"{needed[name].max():%Y-%m-%d}, and its effect is a trend by the day. Dates that "
+                "are batches need --categorical in the fit."
             )
         else:
             needed[name] = columns.one_spelling(needed[name], notes, warnings)
@@ -248,7 +250,7 @@ def _typed_columns(
     facts: pd.DataFrame, names: list[str], coded: Sequence[str], *, outcome: bool = False
 ) -> pd.DataFrame:
     typed = {
-        name: columns.labels(facts[name])
+        name: dates_spelled_alike(columns.labels(facts[name]))
         if name in coded
         else columns.typed(facts[[name]], outcome=outcome)
         for name in names
