@@ -54,8 +54,17 @@ def test_project_keeps_the_weights(run, table, no_report):
     assert result("cells.csv", "new").index.tolist() == ["cell_1"]
 
 
+def test_projecting_another_panel_names_the_cause(run, table, no_report):
+    run(*FIT)
+    other = table["gene"].astype(str).mask(table.index % 100 > 0, "other")
+    table.assign(gene=other).to_csv("other.csv")
+    said = run("cells", "project", "out/model.h5", "other.csv", "-o", "new", status=1)
+    assert "genes are in the model, and no cell has the 10 molecules" in said.err
+
+
 def test_a_sheet_filters_cells_and_reaches_the_results(run, table, no_report):
-    sheet = {"cell": table["cell"].unique(), "Type": ["T, CD4", "B"] * 4, "size": range(8)}
+    sheet = {"cell": table["cell"].unique(), "Type": ["T, CD4", "B"] * 4}
+    sheet["size"] = ["NA", "", "2", "3", "4", "1 495", "6", "7"]
     pd.DataFrame(sheet).to_csv("sheet.csv", index=False)
     run(*FIT, "--cells", "sheet.csv", "--where", "type=T, CD4", "--where", "size>=2")
     assert result("cells.csv")["size"].to_dict() == {"cell_3": 2, "cell_5": 4, "cell_7": 6}

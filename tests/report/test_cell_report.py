@@ -53,7 +53,7 @@ def test_a_3d_report_shows_the_evidence_and_depth(model, tmp_path):
 def test_one_factor_is_reported_as_no_pattern(tmp_path):
     molecules = fl.simulate_cells(10, 20, molecules=500, patterns=["cytoplasm"]).molecules
     fl.write_cell_report(fl.FISHFactor().fit(molecules), tmp_path / "report.html")
-    assert "No gene-specific pattern was found" in (tmp_path / "report.html").read_text()
+    assert "No pattern was found" in (tmp_path / "report.html").read_text()
 
 
 def test_plots_draw_the_models_values_on_the_given_axes(model, data):

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
+import pyarrow as pa
 
 from factorloom.cli.common import split_names
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import find_columns
 from factorloom.io.tables.files import open_table
 from factorloom.io.tables.labels import encode_labels
+from factorloom.io.tables.numbers import parse_numbers
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _GENE_HEADINGS = ("gene", "genes", "symbol", "gene_symbol", "gene_name", "name", "x")
@@ -61,11 +63,11 @@ def chosen_cells(cells: pd.DataFrame, rules: Sequence[str]) -> pd.Index:
 
 
 def _compare(values: pd.Series, sign: str, text: str) -> pd.Series:
-    try:
-        limit, numbers = float(text), values.astype("Float64")
-    except (TypeError, ValueError) as error:
-        raise InputError(f"--where {values.name}{sign}{text} needs numbers: {error}.") from error
-    return getattr(numbers, _COMPARISONS[sign])(limit).fillna(False).astype(bool)
+    rule = f"--where {values.name}{sign}{text}"
+    limit = parse_numbers(pa.array([text]), lambda _: rule)[0]
+    written = pa.array(values.astype("string"))
+    numbers = parse_numbers(written, lambda at: f"{rule} needs numbers. Cell {values.index[at]!r}")
+    return getattr(pd.Series(numbers, values.index), _COMPARISONS[sign])(limit)
 
 
 def _is_among(values: pd.Series, text: str) -> pd.Series:

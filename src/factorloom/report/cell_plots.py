@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from factorloom.cells.estimator import FISHFactor
 from factorloom.errors import InputError
-from factorloom.report.cell_words import factor_name, leading_genes
+from factorloom.report.cell_words import factor_name, leading_genes, seen_genes
 from factorloom.report.style import (
     COLOURS,
     GREY,
@@ -20,7 +20,7 @@ from factorloom.report.style import (
     marker,
 )
 
-MOST_GENES = 90
+MOST_GENES = 75
 
 
 def plot_weights(model: FISHFactor, *, ax: Axes | None = None) -> Axes:
@@ -31,7 +31,7 @@ def plot_weights(model: FISHFactor, *, ax: Axes | None = None) -> Axes:
     ax, weights = axes_or_new(ax), model.weights_
     each = max(MOST_GENES // (2 * model.n_factors_), 1)
     leading = [gene for factor in weights for gene in leading_genes(model, factor, each)]
-    surest = model.genes_["largest_sd"].nsmallest(MOST_GENES).index
+    surest = seen_genes(model)["largest_sd"].nsmallest(MOST_GENES).index
     shown = weights.loc[pd.Index([*leading, *surest]).unique()[:MOST_GENES]]
     cluster = model.genes_.loc[shown.index, "cluster"].to_numpy()
     chief = shown.groupby(cluster).transform("mean").to_numpy().argmax(axis=1)
@@ -75,7 +75,7 @@ def plot_profiles(model: FISHFactor, *, ax: Axes | None = None) -> Axes:
 
 
 def plot_rank_evidence(model: FISHFactor, *, ax: Axes | None = None) -> Axes:
-    """How well each number of factors predicted held-out molecules."""
+    """How well each number of factors predicted held-out molecules. The chosen is ringed."""
     evidence: pd.DataFrame = model.rank_evidence_
     if evidence is None:
         raise InputError('The number of factors was given. Fit with n_factors="auto" for evidence.')
@@ -83,8 +83,7 @@ def plot_rank_evidence(model: FISHFactor, *, ax: Axes | None = None) -> Axes:
     errors = 2 * evidence["standard_error"].fillna(0)
     ax.errorbar(evidence.index, evidence["score"], errors, marker="o", color=COLOURS[0])
     ring: dict[str, Any] = {"markersize": 13, "markerfacecolor": "none", "color": INK}
-    ax.plot(chosen.index, chosen["score"], "o", label="Chosen", **ring)
+    ax.plot(chosen.index, chosen["score"], "o", **ring)
     ax.set(xticks=evidence.index, xlabel="Factors", ylabel="Held-out score (nats a molecule)")
     ax.margins(0.1)
-    ax.legend(loc="lower right")
     return ax

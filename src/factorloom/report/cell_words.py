@@ -12,9 +12,18 @@ _DESCRIPTIONS = PATTERNS | DEPTH_PATTERNS
 
 
 def leading_genes(model: FISHFactor, factor: str, n_genes: int = 5) -> pd.Index:
-    """The genes that surely follow a factor most: by their weight less two standard deviations."""
-    least = (model.weights_[factor] - 2 * model.weights_sd_[factor])[model.genes_["molecules"] > 0]
-    return least.nlargest(n_genes).index
+    """The genes that surely follow a factor most: by their weight less two standard deviations.
+
+    There are fewer where the rest have under half the weight of the first.
+    """
+    weights = model.weights_.loc[seen_genes(model).index, factor]
+    weights = weights[(weights - 2 * model.weights_sd_[factor]).dropna().nlargest(n_genes).index]
+    return weights.index[weights >= weights.iloc[0] / 2]
+
+
+def seen_genes(model: FISHFactor) -> pd.DataFrame:
+    """The rows of `genes_` that have molecules in the fitted cells."""
+    return model.genes_[model.genes_["molecules"] > 0]
 
 
 def factor_name(model: FISHFactor, factor: str) -> str:
@@ -28,21 +37,21 @@ def findings(model: FISHFactor) -> list[str]:
             first = "One factor was asked for, which allows no gene-specific pattern."
         else:
             first = (
-                "No gene-specific pattern was found: one factor describes all genes, and a second "
+                "No pattern was found that sets a group of genes apart: a second factor "
                 "did not predict held-out molecules clearly better."
             )
         return [first, f"Taken together, the molecules are {pattern}.", *_tested(model)]
     how = "as asked for" if model.rank_evidence_ is None else "chosen on held-out molecules"
     lines = [f"There are {model.n_factors_} factors, {how}."]
     for name, factor in model.factors_.iterrows():
-        genes = ", ".join(shorten(gene, 30) for gene in leading_genes(model, name))
+        genes = _listed(leading_genes(model, name))
         lines.append(
             f"{name.replace('factor_', 'Factor ')} ({factor['share']:.0%} of molecules) is "
             f"{_DESCRIPTIONS[factor['pattern']]}. Its leading genes: {genes}."
             + " It is at least partly spill-over from neighbouring cells."
             * factor["spillover"]
         )
-    sure = model.genes_["well_determined"]
+    sure = seen_genes(model)["well_determined"]
     lines.append(f"The weights of {sure.sum():,} of {len(sure):,} genes are well determined.")
     return lines + _tested(model)
 
@@ -51,10 +60,20 @@ def _tested(model: FISHFactor) -> list[str]:
     if "q_value" not in model.genes_:
         return []
     q_values = model.genes_["q_value"]
-    return [
-        f"Tested one by one, {(q_values < FDR).sum():,} of {count(q_values.count(), 'gene')} lie "
-        f"otherwise than their cells' molecules as a whole, at a false discovery rate of {FDR}."
-    ]
+    called = model.genes_.loc[q_values < FDR, "p_value"]
+    line = (
+        f"Tested one by one, {len(called):,} of {count(q_values.count(), 'gene')} lie otherwise "
+        f"than their cells' molecules as a whole, at a false discovery rate of {FDR}."
+    )
+    if len(called):
+        line += f" The clearest: {_listed(called.nsmallest(5).index)}."
+    if len(called) > 1 and model.n_factors_ == 1:
+        line += " Fitted alone (--patterned), these genes may show factors."
+    return [line]
+
+
+def _listed(genes: pd.Index) -> str:
+    return ", ".join(shorten(gene, 30) for gene in genes)
 
 
 def cautions(model: FISHFactor) -> list[str]:
@@ -64,7 +83,7 @@ def cautions(model: FISHFactor) -> list[str]:
 
 def what_was_read(model: FISHFactor) -> list[str]:
     cells = model.cells_
-    n_genes, n_samples = (model.genes_["molecules"] > 0).sum(), cells["sample"].nunique()
+    n_genes, n_samples = len(seen_genes(model)), cells["sample"].nunique()
     lines = [
         f"Read {count(model.n_read_, 'molecule')} ({', '.join(model.formats_)}), and fitted "
         f"{cells['molecules'].sum():,} of them: {count(n_genes, 'gene')} in "

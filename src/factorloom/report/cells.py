@@ -36,7 +36,7 @@ def write_cell_report(
     found.facts(
         {
             "cells": len(model.cells_),
-            "genes": len(model.weights_),
+            "genes": len(words.seen_genes(model)),
             "molecules": int(model.cells_["molecules"].sum()),
             "factors" if model.n_factors_ > 1 else "factor": model.n_factors_,
         }
@@ -68,7 +68,7 @@ def _rank(section: Section, model: FISHFactor) -> None:
     )
     section.figure(
         lambda figure: plots.plot_rank_evidence(model, ax=figure.add_subplot()),
-        "Bars are two standard errors of the gain over one factor fewer.",
+        "The choice is ringed. Bars are two standard errors of the gain over one factor fewer.",
         (5.4, 2.8),
     )
 
@@ -91,7 +91,7 @@ def _factors(section: Section, model: FISHFactor) -> None:
             name = "\n".join(label(part, 26) for part in cells[column].rsplit(":", 1))
             ax.set_title(name, loc="center", y=1, fontsize=8)
 
-    caption = "Typical cells. A solid line is the cell's edge, and a dashed one its nucleus."
+    caption = "Typical cells. A solid line is the cell's edge, and any dashed one its nucleus."
     _grid(section, titles, len(cells), draw, caption + cut, scale="")
     if model.dimensions == 3:
         caption = "The same cells from the side, with z upwards and not to scale."
@@ -189,7 +189,7 @@ def _tissue(section: Section, model: FISHFactor) -> None:
         "follows which genes the cell expresses."
     )
     if model.factors_["neighbour_correlation"].notna().any():
-        found = "Some was found" if model.factors_["spillover"].any() else "None was found"
+        found = "Some was found" if model.factors_["spillover"].any() else "None was clear"
         section.text(
             f"Cells that touch were checked for spill-over from their neighbours. {found}. The "
             "check cannot see molecules from cells that were not fitted, or lie above or below."

@@ -29,6 +29,8 @@ def write_comparison_report(
     page = Page("Differences between groups", f"Which genes lie otherwise in the cell, by {by}.")
     section = page.section("What was found")
     totals = {name: int(total) for name, total in found.groups.sum().items()}
+    if found.shares is not None:  # a paired sample is in several groups
+        totals["samples"] = found.shares.index.get_level_values(0).nunique()
     section.facts({"genes that differ": len(called), "groups": len(found.groups), **totals})
     section.bullets(comparison_findings(model, found))
     for caution in found.cautions:

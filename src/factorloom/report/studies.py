@@ -107,7 +107,7 @@ def write_new_samples_report(
         _samples(section, X, corrected, scores, fit["study"])
     table = fit.join(scores).sort_values("log_likelihood")
     caption = "The samples that the model finds least likely come first."
-    section.table(table, caption, searchable=True, file="scores.csv")
+    section.table(table, caption, searchable=True, file="scores.csv and log_likelihood.csv")
     page.write(path)
 
 

@@ -65,7 +65,8 @@ def _validated(validation: Validation) -> list[str]:
         f"(standard error {error:,.1f})."
     ]
     if len(priors) > 2:
-        lines[0] += f" Of the models compared, {priors['gain'].idxmax()!r} does best."
+        (first, best), (second, next_best) = priors["gain"].nlargest(2).items()
+        lines[0] += f" The best model, {first!r}, leads {second!r} by {best - next_best:,.1f}."
     for outcome in validation.held_out:
         rows = validation.prediction[validation.prediction["outcome"] == outcome].set_index("model")
         own = rows.loc[prior]

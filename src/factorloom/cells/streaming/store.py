@@ -89,6 +89,12 @@ class CellStore:
                 return np.add(*run(add_up, [batches[::2], batches[1::2]]))[seen]
 
             self.counts = summed(by_gene > 0) if by_gene[gene_row < 0].any() else by_cell[seen]
+            if self.counts.max(initial=0) < selection.min_molecules <= by_cell[seen].max(initial=0):
+                raise InputError(
+                    f"Only {np.count_nonzero(by_gene[gene_row >= 0]):,} of the input's "
+                    f"{np.count_nonzero(by_gene):,} genes are in the model, and no cell has the "
+                    f"{selection.min_molecules} molecules of them that a fit needs."
+                )
             cells = usable_cells(self.counts, selection.min_molecules)
             # Whole numbers add up to the same in any order.
             rarity = partial(summed, (1 << 36) // np.maximum(by_gene, 1))
@@ -203,7 +209,8 @@ def _choose_genes(totals: pd.Series, n_cells: int, selection: Selection) -> pd.I
         if not wanted.isin(totals.index[totals > 0]).any():
             raise InputError(
                 f"The molecules have none of the genes {name_some(wanted)}. "
-                f"Their genes are {name_some(totals.index[totals > 0])}."
+                f"Their genes are {name_some(totals.index[totals > 0])}. Letter case counts, as it "
+                "tells species apart."
             )
         if selection.keep_absent_genes:
             return wanted.rename("gene")

@@ -17,9 +17,7 @@ from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.cell_table import Sheet, match_cells
 from factorloom.io.molecules.outlines import Outlines, combine_outlines, read_outlines
 from factorloom.io.molecules.scan import MoleculeBatch, Scan
-from factorloom.io.molecules.sources import (
-    Source,
-)
+from factorloom.io.molecules.sources import Source
 from factorloom.io.molecules.vendors import is_spoken_for
 from factorloom.io.tables.files import BATCH_ROWS
 from factorloom.io.tables.labels import Vocabulary, as_index, join_text
@@ -133,7 +131,7 @@ class Molecules:
         if repaired := sum(read.n_repaired for read in self._outlines_read.values()):
             notes.append(f"Outlines that crossed themselves were repaired: {repaired:,}.")
         if unusable := sum(read.n_unusable for read in self._outlines_read.values()):
-            notes.append(f"Outlines that enclose no area were left out: {unusable:,}.")
+            notes.append(f"Outlines left out, as they lack a coordinate or an area: {unusable:,}.")
         return notes
 
     @property
