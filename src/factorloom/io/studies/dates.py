@@ -14,19 +14,20 @@ _DATE = (
 )
 _COMPACT = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])([0-3]\d)$"
 _ORDERS = ["Y-%m-%d", *(f"{day}-%{y}" for day in ("d-%m", "m-%d", "d-%b", "b-%d") for y in "Yy")]
-_YEARS, _MOST_SHORT_YEARS = (1800, 2200), 50
+_YEARS, _MOST_SHORT_YEARS, _JUDGED = (1800, 2200), 50, 100
 _REMEDY = "Write dates as 2024-12-31; if they only name batches, fit with --categorical."
 
 
 def as_dates(column: pd.Series) -> pd.Series | None:
     """A column of labels as dates, or None unless most of them are written like dates."""
-    codes, labels = pd.factorize(column)
+    first = column.dropna().head(_JUDGED).astype(str).str.lower()
+    if not first.str.match(f"{_DATE}|{_COMPACT}").mean() > 0.5:
+        return None
+    labels = pd.Index(column.dropna().unique())
     text = pd.Series(labels, dtype=object).str.lower()
     if text.str.match(_COMPACT).all():
         text = text.str.replace(_COMPACT, r"\1-\2-\3", regex=True)
     parts = text.str.extract(_DATE).astype(object)
-    if not len(labels) or parts[0].notna().to_numpy()[codes[codes >= 0]].mean() <= 0.5:
-        return None
     fields = parts.iloc[:, :3].fillna("").replace("^([a-z]{3}).*", r"\1", regex=True)
     days = fields[0] + "-" + fields[1] + "-" + fields[2]
     readings = {order: _read(days, f"%{order}") for order in _ORDERS}

@@ -5,6 +5,7 @@ import lzma
 import re
 import zipfile
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -39,6 +40,8 @@ _UNREADABLE = (
     zipfile.BadZipFile,
     python_calamine.CalamineError,
 )
+# If an Arrow thread is the last to hold a Python function as Python exits, the process aborts.
+_RECENT_OPTIONS: deque[pyarrow.csv.ParseOptions] = deque(maxlen=16)
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ class TextTable(Table):
             ignore_empty_lines=False,
             invalid_row_handler=on_uneven_row,
         )
+        _RECENT_OPTIONS.append(parsing)
         converting = pyarrow.csv.ConvertOptions(
             include_columns=wanted,
             column_types=dict.fromkeys(wanted, pa.string()),
