@@ -6,7 +6,7 @@ python benchmarks/cells_scale.py --cells 100000 --cpus --threads 3  # the same f
 python benchmarks/cells_scale.py --cells 100000 --outlines  # of cells and nuclei
 python benchmarks/cells_scale.py --cells 100000 --all-cells # against learning on every cell
 python benchmarks/cells_scale.py --cells 1 --molecules 1000000
-python benchmarks/cells_scale.py --cells 20000 --factors 20
+python benchmarks/cells_scale.py --cells 200 --molecules 25000 --genes 200 --factors 20
 """
 
 import argparse

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from slides import Slide
 
 import factorloom as fl
 
@@ -114,6 +115,12 @@ def test_says_when_it_has_not_converged(cells, model):
     assert model.converged_
     with pytest.warns(ConvergenceWarning, match="max_iter"):
         assert not fl.FISHFactor(3, max_iter=2).fit(cells.molecules).converged_
+
+
+def test_gives_up_early_on_more_factors_than_sparse_cells_can_show():
+    molecules = Slide(200, n_genes=40, n_factors=16).piece(0).to_pandas()
+    with pytest.warns(ConvergenceWarning, match="too few molecules for so many factors"):
+        assert fl.FISHFactor(16).fit(molecules).n_iter_ < 100
 
 
 def test_follows_scikit_learns_conventions(cells, model):

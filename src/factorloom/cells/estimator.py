@@ -28,7 +28,7 @@ from factorloom.cells.results.examples import example_molecules
 from factorloom.cells.results.fitted import Rows
 from factorloom.cells.results.spillover import measure_spillover, spillover_notes
 from factorloom.cells.results.sweep import Swept, Totals, sweep
-from factorloom.cells.results.tables import cell_tables, describe_fit, gene_table
+from factorloom.cells.results.tables import cell_tables, describe_fit, gene_table, why_unsettled
 from factorloom.cells.results.uncertainty import weight_sd
 from factorloom.cells.settings import check_settings
 from factorloom.cells.streaming.backend import open_backend
@@ -191,12 +191,8 @@ class FISHFactor(Queries, Questions):
             self.genes_ = gene_tests.with_tests(self.genes_, tests)
             self.notes_ += gene_tests.sample_notes(tests, len(self.cells_))
         if not self.converged_:
-            warnings.warn(
-                f"The weights were still moving after {self.n_iter_} rounds. Raise max_iter, or "
-                "ask for fewer factors.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+            message = why_unsettled(self.n_iter_, self.max_iter)
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
         return self
 
     def project(

@@ -6,6 +6,7 @@ from factorloom.cells.estimator import FISHFactor
 from factorloom.cells.genes.gene_tests import FDR
 from factorloom.cells.results.anatomy import DEPTH_PATTERNS, PATTERNS
 from factorloom.cells.results.spillover import spillover_notes
+from factorloom.cells.results.tables import why_unsettled
 from factorloom.report.style import shorten
 
 _DESCRIPTIONS = PATTERNS | DEPTH_PATTERNS
@@ -101,10 +102,7 @@ def what_was_read(model: FISHFactor) -> list[str]:
 def how_it_was_fitted(model: FISHFactor) -> str:
     if model.converged_:
         return f"The weights converged in {count(model.n_iter_, 'round')}."
-    return (
-        f"The weights were still moving after {count(model.n_iter_, 'round')}. Raise max_iter, or "
-        "ask for fewer factors."
-    )
+    return why_unsettled(model.n_iter_, model.max_iter)
 
 
 def count(number: int, noun: str) -> str:

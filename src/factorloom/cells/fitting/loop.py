@@ -23,6 +23,8 @@ WARM_UP = 2
 # The factors answer a change of weights with the opposite change, so a whole step would swing.
 # The step shortens whenever they turn back twice running.
 WEIGHT_STEP, SHORTEST_WEIGHT_STEP = 0.7, 0.3
+# Weights that turn back this often running, and whose swing does not halve, will never settle.
+MOST_SWINGS = 10
 # Momentum grows, as in Nesterov's method, for as long as the weights keep their course.
 MOMENTUM_LAG = 2
 # A gene with this many molecules has half a say in whether the weights are still moving.
@@ -69,6 +71,7 @@ def learn(
 
     They have stopped when, in two rounds running, their root mean square change is under
     `tolerance`. More than the usual factors have smaller weights, and the bound shrinks to match.
+    Learning is given up where they only swing, as when the molecules are too few for the factors.
     """
     gene_counts = reduce(add, (block.gene_counts(len(shared.weights)) for block in blocks))
     say = gene_counts / (gene_counts + HALF_SAY)
@@ -76,6 +79,7 @@ def learn(
     states = list(run(partial(first_state, shared=shared), blocks))
     n_cells = sum(len(block.cells) for block in blocks)
     velocity, step, streak, calm, n_rounds = np.zeros_like(shared.weights), WEIGHT_STEP, 0, 0, 0
+    swings: list[float] = []
     with progress_bar("Learning the weights, round") as advance:
         while calm < 2 and n_rounds < max_rounds:
             states, tally, evidence = _round_over_blocks(blocks, states, shared, run)
@@ -94,10 +98,13 @@ def learn(
                 shared = update_priors(shared, evidence, n_cells, 6 / (7 + n_rounds))
                 velocity = new - old
             change = ((new - old) ** 2).sum(axis=1) / min(new.shape[1], USUAL_FACTORS)
-            still = np.sqrt(np.average(change, weights=say)) < tolerance
-            calm = calm + 1 if still and n_rounds > WARM_UP else 0
+            distance = np.sqrt(np.average(change, weights=say))
+            calm = calm + 1 if distance < tolerance and n_rounds > WARM_UP else 0
+            swings = [*swings, distance] if course < 0 and step == SHORTEST_WEIGHT_STEP else []
             n_rounds += 1
             advance(1)
+            if len(swings) >= MOST_SWINGS and distance > max(swings[-MOST_SWINGS] / 2, tolerance):
+                break
     return Learned(shared, [moved(state, "cpu") for state in states], n_rounds, converged=calm == 2)
 
 

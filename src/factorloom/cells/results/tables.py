@@ -109,3 +109,15 @@ def describe_fit(
     elif store.has_z:
         notes.append("z was not used: the fit is of the cells as seen from above.")
     return {reason: count for reason, count in dropped.items() if count}, notes
+
+
+def why_unsettled(n_rounds: int, max_rounds: int) -> str:
+    if n_rounds < max_rounds:
+        return (
+            f"The weights only swung back and forth, so learning stopped after {n_rounds:,} "
+            "rounds. The cells have too few molecules for so many factors: ask for fewer."
+        )
+    return (
+        f"The weights were still moving after round {n_rounds:,}. Raise max_iter, or ask for "
+        "fewer factors."
+    )
