@@ -48,11 +48,12 @@ def fit_command(path, output, n_factors, n_cpus, more=()):
 
 
 def agreement(model, other):
-    """The lowest r of a factor's weights with its match in `other`, over well-seen genes."""
+    """The lowest and the median r of a factor's weights with its match in `other`, over well-seen genes."""
     genes = model.genes_.index[model.genes_["molecules"] >= WELL_SEEN]
     n = model.n_factors_
     r = np.corrcoef(model.weights_.loc[genes].T, other.loc[genes].T)[:n, n:]
-    return f"r {r[linear_sum_assignment(-r)].min():.4f} over {len(genes):,} genes"
+    matched = r[linear_sum_assignment(-r)]
+    return f"r {matched.min():.4f} (median {np.median(matched):.4f}) over {len(genes):,} genes"
 
 
 def compare_threads(path, n_factors, repeats):
