@@ -48,7 +48,7 @@ def fit_command(path, output, n_factors, n_cpus, more=()):
 
 
 def agreement(model, other):
-    """The lowest and the median r of a factor's weights with its match in `other`, over well-seen genes."""
+    """The r of each factor's weights with its match in `other`, over well-seen genes."""
     genes = model.genes_.index[model.genes_["molecules"] >= WELL_SEEN]
     n = model.n_factors_
     r = np.corrcoef(model.weights_.loc[genes].T, other.loc[genes].T)[:n, n:]

@@ -7,7 +7,7 @@ from factorloom.cells.genes.gene_tests import FDR
 from factorloom.cells.results.anatomy import DEPTH_PATTERNS, PATTERNS
 from factorloom.cells.results.spillover import spillover_notes
 from factorloom.cells.results.tables import why_unsettled
-from factorloom.report.style import shorten
+from factorloom.report.style import count, shorten
 
 _DESCRIPTIONS = PATTERNS | DEPTH_PATTERNS
 
@@ -103,7 +103,3 @@ def how_it_was_fitted(model: FISHFactor) -> str:
     if model.converged_:
         return f"The weights converged in {count(model.n_iter_, 'round')}."
     return why_unsettled(model.n_iter_, model.max_iter)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * int(number != 1)}"

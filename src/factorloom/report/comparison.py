@@ -12,9 +12,9 @@ from factorloom.cells.estimator import FISHFactor
 from factorloom.cells.genes.comparison import Comparison
 from factorloom.cells.genes.gene_tests import FDR
 from factorloom.report.cell_plots import plot_profiles
-from factorloom.report.cell_words import count, factor_name
+from factorloom.report.cell_words import factor_name
 from factorloom.report.page import WIDTH, Page
-from factorloom.report.style import GREY, INK, axes_or_new, colour, label, shorten
+from factorloom.report.style import GREY, INK, axes_or_new, colour, count, label, shorten
 
 GENES_NAMED, GENES_DRAWN, ACROSS, GROUPS_DRAWN = 5, 12, 4, 8
 

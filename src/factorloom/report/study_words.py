@@ -6,12 +6,9 @@ import pandas as pd
 from factorloom.errors import name_some
 from factorloom.io.studies.screening import MOST_LISTED
 from factorloom.report.study_plots import FDR
+from factorloom.report.style import count
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.validation import BASELINE, Validation
-
-
-def count(number: int, one: str, several: str | None = None) -> str:
-    return f"{number:,} {one if number == 1 else several or one + 's'}"
 
 
 def what_was_read(X: pd.DataFrame, n_studies: int) -> str:
