@@ -62,6 +62,12 @@ def test_projecting_another_panel_names_the_cause(run, table, no_report):
     assert "genes are in the model, and no cell has the 10 molecules" in said.err
 
 
+def test_a_flag_can_be_compared_as_a_number(run, table, no_report):
+    pd.DataFrame({"cell": ["cell_1", "cell_2"], "keep": [True, False]}).to_parquet("sheet.parquet")
+    run(*FIT, "--cells", "sheet.parquet", "--where", "keep>0")
+    assert result("cells.csv").index.tolist() == ["cell_1"]
+
+
 def test_a_sheet_filters_cells_and_reaches_the_results(run, table, no_report):
     sheet = {"cell": table["cell"].unique(), "Type": ["T, CD4", "B"] * 4}
     sheet["size"] = ["NA", "", "2", "3", "4", "1 495", "6", "7"]

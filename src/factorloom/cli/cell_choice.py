@@ -65,7 +65,7 @@ def chosen_cells(cells: pd.DataFrame, rules: Sequence[str]) -> pd.Index:
 def _compare(values: pd.Series, sign: str, text: str) -> pd.Series:
     rule = f"--where {values.name}{sign}{text}"
     limit = parse_numbers(pa.array([text]), lambda _: rule)[0]
-    written = pa.array(values.astype("string"))
+    written = pa.array(values.astype("string").replace({"True": "1", "False": "0"}))
     numbers = parse_numbers(written, lambda at: f"{rule} needs numbers. Cell {values.index[at]!r}")
     return getattr(pd.Series(numbers, values.index), _COMPARISONS[sign])(limit)
 
