@@ -104,7 +104,7 @@ def test_tables_that_number_their_samples_alike(X):
     with pytest.raises(InputError, match="in two tables, with the same values"):
         read_studies({"a": X, "b": X})
     with pytest.raises(InputError, match="no feature in common"):
-        read_studies([X, X.add_prefix("other ")], features_in="columns")
+        read_studies([X[:6], X[6:].add_prefix("other ")], features_in="columns")
 
 
 def test_geo_matrix_with_annotation_columns_and_ids_changed_by_r(tmp_path, X, sheet):
@@ -180,7 +180,7 @@ def test_samples_without_their_facts_are_refused_or_dropped(X, sheet):
     [
         (lambda t: t.rename(index={"s1": "s0"}), "repeats the sample 's0'"),
         (lambda t: t.rename(columns={"ID1": "OS9"}), "repeats the column 'OS9'"),
-        (lambda t: t.assign(ID1=[*range(11), "<LOD"]), "line 13, column 'ID1': '<LOD'"),
+        (lambda t: t.assign(ID1=[*range(11), "n.d."]), "line 13, column 'ID1': 'n.d.'"),
         (lambda t: t.assign(age=[*range(11), "old"]), "column 'age': 'old'"),
         (lambda t: t.rename(columns={"centre": "center"}), "no column 'Centre'.*'center'"),
         (lambda t: t.drop(columns=GENES), "no column of numbers"),

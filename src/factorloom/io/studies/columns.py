@@ -14,9 +14,11 @@ from factorloom.io.tables.numbers import MISSING_WORDS
 
 # Patterns are matched against `plain_name`s.
 STUDY_NAMES = ("study", "study_id", "batch", "batch_id", "cohort", "dataset", "site")
+NAMES_SAMPLES = re.compile(
+    r"(sample|patient|subject|participant|specimen|donor|individual)_?(s|id|name|no|number)?"
+)
 SAMPLE_ID = re.compile(
-    r"|unnamed_0|id|seqn|eid|barcode|geo_accession|row_?names?"
-    r"|(sample|patient|subject|participant|specimen|donor|individual)_?(s|id|name|no|number)?"
+    r"|unnamed_0|id|seqn|eid|barcode|geo_accession|row_?names?|" + NAMES_SAMPLES.pattern
 )
 FEATURE_ID = re.compile(
     r"id_ref|(hugo_|hgnc_)?symbol|(ensembl|entrez)(_gene)?(_?id)?"
@@ -38,6 +40,11 @@ _MOST_CODES = 10
 def plain_name(name: str) -> str:
     """A name as it is compared: `Sample ID`, `sampleID` and `sample.id` are all `sample_id`."""
     return _BETWEEN_WORDS.sub("_", name).strip("_").lower()
+
+
+def names_within(typed: Iterable[str]) -> set[str]:
+    """The plain names that these names, lists and ranges mention."""
+    return {plain_name(name) for text in typed for name in (text, *re.split("[,:]", text))}
 
 
 def find_columns(wanted: str | Iterable[str], columns: Sequence[str], role: str) -> list[str]:
@@ -69,12 +76,12 @@ def find_columns(wanted: str | Iterable[str], columns: Sequence[str], role: str)
     return list(dict.fromkeys(name for text in texts for name in meant(str(text))))
 
 
-def hold_labels(table: LoadedTable) -> np.ndarray:
+def hold_labels(table: LoadedTable, or_limits: bool = True) -> np.ndarray:
     """Which columns are mostly text, or a few repeated codes such as 1, 2 and 3a.
 
     Any other column is meant as numbers, and text in it is a mistake to report.
     """
-    shares = table.share_of_numbers()
+    shares = table.share_of_numbers(or_limits)
     found = shares <= 0.5
     for at in np.flatnonzero((shares > 0.5) & (shares < 1)).tolist():
         found[at] = table.labels(at).nunique() <= min(_MOST_CODES, len(table) / 3)
@@ -92,7 +99,7 @@ def typed(text: pd.DataFrame, *, outcome: bool = False) -> pd.Series:
         return dates
     codes = column.str.fullmatch(r"0\d+").any() and column.nunique() <= _MOST_CODES
     table = LoadedTable.from_frame(text, "The input")
-    if not codes and not hold_labels(table)[0]:
+    if not codes and not hold_labels(table, or_limits=False)[0]:  # <40 is an age group
         return pd.Series(table.to_numbers()[:, 0], column.index, name=column.name)
     return labels(column.mask(absent) if outcome else column)
 

@@ -26,12 +26,16 @@ _AROUND_A_NAME = re.compile(
 
 @dataclass
 class StudyFile:
-    """Samples in rows. `table` is as it was written; `matrix` is known to hold numbers."""
+    """Samples in rows. `table` is as it was written; `matrix` is known to hold numbers.
+
+    `limits` are those that the matrix states, for each of its columns.
+    """
 
     samples: pd.Index | None
     table: LoadedTable
     matrix: pd.DataFrame | None = None
     notes: list[str] = field(default_factory=list)
+    limits: np.ndarray | float = np.nan
 
     @property
     def name(self) -> str:
@@ -40,6 +44,11 @@ class StudyFile:
     @property
     def columns(self) -> list[str]:
         return self.table.names + ([] if self.matrix is None else self.matrix.columns.tolist())
+
+    def rename(self, columns: list[str]) -> None:
+        self.table = replace(self.table, names=columns[: self.table.width])
+        if self.matrix is not None:
+            self.matrix.columns = pd.Index(columns[self.table.width :], dtype=str)
 
 
 def check_size(n_samples: int, n_features: int, name: str) -> None:
@@ -136,8 +145,8 @@ def _one_for_each_study(sheets: list[LoadedTable]) -> list[LoadedTable]:
     book, names = sheets[0].source.partition("#")[0], [sheet.source for sheet in sheets]
     raise InputError(
         f"{book} has tables in the sheets {name_some(name.partition('#')[2] for name in names)}. "
-        f"Name the one to use, as in {names[0]!r}, or one for each study, as in {names[0]!r} "
-        f"{names[1]!r}. A sample sheet is named in the same way, after --samples."
+        f"Name the one to use, as in {names[0]!r}, or one for each study or assay, as in "
+        f"{names[0]!r} {names[1]!r}. A sample sheet is named in the same way, after --samples."
     )
 
 

@@ -1,13 +1,18 @@
 """Sample ids: which column holds them, and when two are the same."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from factorloom.io.studies.columns import SAMPLE_FACT, SAMPLE_ID, STUDY_NAMES, plain_name
+from factorloom.io.studies.columns import (
+    SAMPLE_FACT,
+    SAMPLE_ID,
+    STUDY_NAMES,
+    names_within,
+    plain_name,
+)
 from factorloom.io.tables.loaded import LoadedTable
 from factorloom.io.tables.numbers import without_thousands_marks
 
@@ -38,7 +43,7 @@ def find_id_column(table: LoadedTable, taken: Sequence[str] = ()) -> int | None:
 
     `taken` are names, lists and ranges of columns that have other roles.
     """
-    others = {plain_name(name) for text in taken for name in (text, *re.split("[,:]", text))}
+    others = names_within(taken)
     ends = sorted({*range(table.width)[:30], *range(table.width)[-10:]})
     free = {at: name for at in ends if (name := plain_name(table.names[at])) not in others}
 

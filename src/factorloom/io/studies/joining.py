@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,17 @@ from factorloom.io.tables.loaded import LoadedTable
 
 _SUMMARY_ROWS = ("total", "sum", "mean", "average", "median", "sd")
 _ROWS_JUDGED_FIRST = 10
+
+
+@dataclass
+class Joined:
+    """Features and other columns by sample, each sample's table, and what is known by feature."""
+
+    X: pd.DataFrame
+    facts: pd.DataFrame
+    source: pd.Series
+    limits: pd.Series
+    views: pd.Series | None = None
 
 
 def respell(parts: list[StudyFile], expected: Iterable[str]) -> None:
@@ -30,9 +41,7 @@ def respell(parts: list[StudyFile], expected: Iterable[str]) -> None:
         )
         spelling = dict(zip(folded, renamed, strict=True)) | spelling
         exact.update(renamed)
-        part.table = replace(part.table, names=renamed[: part.table.width].tolist())
-        if part.matrix is not None:
-            part.matrix.columns = pd.Index(renamed[part.table.width :], dtype=str)
+        part.rename(renamed.tolist())
 
 
 def stack(
@@ -41,9 +50,9 @@ def stack(
     kept_out: set[str],
     chosen: set[str] | None,
     notes: list[str],
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
-    """All the files' features and other columns, and the file that each sample is from."""
-    numbers, texts = zip(*(_split(part, kept_out, chosen) for part in parts), strict=True)
+) -> Joined:
+    """The files' samples, one file under the other."""
+    numbers, texts, stated = zip(*(_split(part, kept_out, chosen) for part in parts), strict=True)
     source = np.repeat(np.array(names, object), [len(table) for table in numbers])
     own = [range(1, len(p.table) + 1) if p.samples is None else p.samples for p in parts]
     ids = pd.Index([str(sample) for samples in own for sample in samples], name="sample")
@@ -53,7 +62,8 @@ def stack(
         ids = pd.Index(source + ":" + ids.to_numpy(object), name="sample")
         if any(part.samples is not None for part in parts):
             notes.append(
-                "The tables share sample ids, so each id now starts with its table's name."
+                "The tables share sample ids, so each id now starts with its table's name. "
+                "If they are assays of the same samples, add --views."
             )
     facts = pd.concat(texts, ignore_index=True)
     X.index = facts.index = ids
@@ -64,7 +74,9 @@ def stack(
             notes.append(f"Rows {reason} were dropped: {name_some(ids[dropped])}.")
     keep = ~(summary | empty)
     origin = pd.Series(source, ids, name="study")
-    return (X, facts, origin) if keep.all() else (X[keep], facts[keep], origin[keep])
+    if not keep.all():
+        X, facts, origin = X[keep], facts[keep], origin[keep]
+    return Joined(X, facts, origin, pd.concat(stated).dropna().groupby(level=0).max())
 
 
 def _match_features(
@@ -77,7 +89,8 @@ def _match_features(
             raise InputError(
                 f"{part.name} has no feature in common with the other tables: it has "
                 f"{name_some(table.columns, 3) or 'none'}. Name the features alike in every "
-                "table; if they are in rows, add --features-in rows."
+                "table; if they are in rows, add --features-in rows. Assays of the same samples "
+                "need the same sample ids, and --views."
             )
     if len(partial := counts.index[counts < len(parts)]):
         notes.append(
@@ -99,35 +112,40 @@ def _refuse_copies(X: pd.DataFrame, ids: pd.Index) -> None:
 
 def _split(
     part: StudyFile, kept_out: set[str], chosen: set[str] | None
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """A file's possible features as numbers, and its other columns as text."""
+) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
+    """A file's possible features as numbers, its other columns as text, and its stated limits."""
     table, matrix = part.table, part.matrix
     names = pd.Index(table.names, dtype=str) if matrix is None else matrix.columns
     wanted = ~names.isin(kept_out) & (True if chosen is None else names.isin(chosen))
     if matrix is not None:
         named = as_text(matrix.loc[:, names.isin(kept_out)]).set_axis(table.rows)
         facts = pd.concat([table.to_text(), named], axis=1)
-        return matrix if wanted.all() else matrix.loc[:, wanted], facts
+        return (
+            matrix if wanted.all() else matrix.loc[:, wanted],
+            facts,
+            pd.Series(part.limits, names),
+        )
     try:
-        wanted, values = _parse(table, wanted, may_hold_labels=chosen is None)
+        wanted, values, limits = _parse(table, wanted, may_hold_labels=chosen is None)
     except InputError as error:
         remedy = "Mend the value, or leave the column out with --exclude."
         raise InputError(f"{error} {remedy}") from None
-    return pd.DataFrame(values, columns=names[wanted], copy=False), table.select(~wanted).to_text()
+    numbers = pd.DataFrame(values, columns=names[wanted], copy=False)
+    return numbers, table.select(~wanted).to_text(), pd.Series(limits, numbers.columns)
 
 
 def _parse(
     table: LoadedTable, wanted: np.ndarray, may_hold_labels: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Which of the wanted columns hold numbers, and those."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which of the wanted columns hold numbers, those numbers, and their limits."""
     if may_hold_labels:
         # Text mostly shows in the first rows, and judging all takes as long as parsing them.
         suspects = wanted & (table.head(_ROWS_JUDGED_FIRST).share_of_numbers() < 1)
         wanted[suspects] = ~hold_labels(table.select(suspects))
         with suppress(InputError):
-            return wanted, table.select(wanted).to_numbers()
+            return wanted, *table.select(wanted).to_measurements(0)
         wanted &= ~hold_labels(table)
-    return wanted, table.select(wanted).to_numbers()
+    return wanted, *table.select(wanted).to_measurements(0)
 
 
 def as_text(numbers: pd.DataFrame) -> pd.DataFrame:
@@ -162,10 +180,16 @@ def join_sheet(
     if len(unused := sheet.samples.delete(rows)):
         notes.append(f"Samples in {sheet.name} that have no data: {name_some(unused)}.")
     joined = sheet.table.take(rows).to_text().set_axis(facts.index)
-    for name in facts.columns.intersection(joined.columns).intersection(claimed):
-        if (differs := (facts[name] != joined[name]).fillna(False).to_numpy(bool)).any():
-            raise InputError(
-                f"{sheet.name} and the table both have a column {name!r}, and they differ for "
-                f"{name_some(facts.index[differs])}. Remove one of the two."
-            )
+    refuse_differences(facts, joined, claimed, f"{sheet.name} and the table")
     return pd.concat([joined, facts.drop(columns=joined.columns, errors="ignore")], axis=1)
+
+
+def refuse_differences(
+    first: pd.DataFrame, second: pd.DataFrame, claimed: list[str], both: str
+) -> None:
+    for name in first.columns.intersection(second.columns).intersection(claimed):
+        if (differs := (first[name] != second[name]).fillna(False).to_numpy(bool)).any():
+            raise InputError(
+                f"{both} both have a column {name!r}, and they differ for "
+                f"{name_some(first.index[differs])}. Remove one of the two."
+            )

@@ -14,9 +14,11 @@ from factorloom.io.studies import columns
 from factorloom.io.studies.columns import find_columns, plain_name
 from factorloom.io.studies.dates import dates_spelled_alike
 from factorloom.io.studies.files import StudyFile, load_sheet, load_studies
-from factorloom.io.studies.joining import as_text, join_sheet, respell, stack
+from factorloom.io.studies.joining import Joined, as_text, join_sheet, respell, stack
+from factorloom.io.studies.limits import Limits, censor, declared_limits
 from factorloom.io.studies.orientation import Orientation, find_samples
 from factorloom.io.studies.screening import screen
+from factorloom.io.studies.views import are_assays, name_as_fitted, side_by_side, views_by_prefix
 
 Names = str | Iterable[str]
 
@@ -28,11 +30,14 @@ class StudyData:
     Attributes
     ----------
     X : the features, with NaN where one was not measured.
-    study, covariates, outcomes : the columns with these roles; None where there are none.
+    study, subject, covariates, outcomes : the columns with these roles; None where there are none.
     annotations : every other column, as text.
     source : the name of the table that each sample came from.
     notes : what was recognised, set aside or dropped, in plain sentences.
     warnings : what was used as it stands, but looks unintended.
+    views : by feature, the name of its assay; None for one assay.
+    limits : for the features that have one, the detection limit on the scale of `X`; or None.
+    censored : where `X` holds a limit in place of a value at or under it; None without limits.
     """
 
     X: pd.DataFrame
@@ -43,20 +48,32 @@ class StudyData:
     source: pd.Series
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    subject: pd.Series | None = None
+    views: pd.Series | None = None
+    limits: pd.Series | None = None
+
+    @property
+    def censored(self) -> pd.DataFrame | None:
+        return None if self.limits is None else self.X.le(self.limits.reindex(self.X.columns))
 
 
 @dataclass(frozen=True)
 class _Roles:
-    """The columns that are no features because the user said so. `study` holds at most one."""
+    """The columns that are no features as the user said. The first two hold at most one."""
 
     study: list[str]
+    subject: list[str]
     covariates: list[str]
     outcomes: list[str]
     exclude: list[str]
 
     @property
     def claimed(self) -> list[str]:
-        return [*self.study, *self.covariates, *self.outcomes]
+        return [*self.study, *self.subject, *self.covariates, *self.outcomes]
+
+    @property
+    def kept_out(self) -> set[str]:
+        return {*self.claimed, *self.exclude}
 
 
 def read_studies(
@@ -64,6 +81,7 @@ def read_studies(
     *,
     samples: str | PathLike[str] | pd.DataFrame | None = None,
     study: str | Literal[False] | None = None,
+    subject: str | None = None,
     covariates: Names = (),
     outcomes: Names = (),
     categorical: Names = (),
@@ -71,6 +89,8 @@ def read_studies(
     exclude: Names = (),
     id_column: str | None = None,
     features_in: Orientation = "auto",
+    views: bool | None = None,
+    limits: Limits = None,
     drop_incomplete: bool = False,
     layer: str | None = None,
     log: bool = False,
@@ -83,12 +103,14 @@ def read_studies(
     ----------
     tables
         A path (CSV, TSV, compressed text, Parquet, Excel, AnnData), a DataFrame or an AnnData; a
-        list of them, one for each study; or a dict of them by study.
+        list of them, one for each study or assay; or a dict of them by its name.
     samples
         A sample sheet, matched to the tables by its ids.
     study
         The column of study labels. By default it is one called study or, in a single table, batch,
         cohort, dataset or site. Without one, or with False, each table is a study.
+    subject
+        The column that tells which samples are repeated measures of one subject.
     covariates, outcomes
         Columns to return under these names, as numbers or dates where they hold those.
     categorical
@@ -103,39 +125,58 @@ def read_studies(
         The column that names the rows, where it is not recognised.
     features_in
         "rows" or "columns". By default this follows from the sheet's ids or the tables' labels.
+    views
+        True if the tables are assays of the same samples, or the features' names start with their
+        assay; False if not. By default, tables that share samples and hardly features are assays.
+    limits
+        Detection limits in the table's units, besides those that values such as `<0.05` state: one
+        number, a mapping by feature, or a file with the columns feature and limit.
     drop_incomplete
-        Drop samples that lack a row in the sheet, a study or a covariate, instead of refusing them.
+        Drop samples that lack a row in the sheet, a study, a subject or a covariate, instead of
+        refusing them.
     layer
         The AnnData layer to use instead of `X`.
     log
         Take log(1 + x), as counts and concentrations need.
     """
-    roles = _Roles(_listed(study or None), *map(_listed, (covariates, outcomes, exclude)))
+    roles = _Roles(*map(_listed, (study or None, subject, covariates, outcomes, exclude)))
     loaded = load_studies(tables, layer)
     listing = None if samples is None else load_sheet(samples)
     parts, sheet = find_samples(
-        list(loaded.values()), listing, id_column, features_in, roles.claimed, _listed(features)
+        loaded, listing, id_column, features_in, roles.claimed, _listed(features), views
     )
-    respell(parts, features.map(str) if isinstance(features, pd.Index) else ())
+    fitted = features.map(str) if isinstance(features, pd.Index) else None
+    if fitted is not None:
+        for name, part in zip(loaded, parts, strict=True):
+            name_as_fitted(part, name, fitted)
+    respell(parts, () if fitted is None else fitted)
     order = list(dict.fromkeys(name for part in parts for name in part.columns))
-    notes = [note for part in parts for note in part.notes]
-    roles = _find_roles(roles, parts, sheet, notes, seek_study=study is None)
-    chosen = None
-    if isinstance(features, pd.Index):
-        chosen = set(features.map(str))
-    elif features is not None:
+    notes, warnings = [note for part in parts for note in part.notes], list[str]()
+    known = list(dict.fromkeys([*(sheet.columns if sheet else ()), *order]))
+    roles = _find_roles(roles, known, [*parts, *([sheet] if sheet else [])])
+    chosen = None if fitted is None else set(fitted)
+    if chosen is None and features is not None:
         chosen = set(find_columns(features, order, "--features"))
+    candidates = (set(order) if fitted is None else set(fitted)) - roles.kept_out
+    assays = are_assays(parts, candidates, views)
+    if study is None:
+        roles = _seek_study(roles, known, notes, in_one_table=assays or len(parts) == 1)
 
-    kept_out = {*roles.claimed, *roles.exclude}
-    X, facts, source = stack(parts, list(loaded), kept_out, chosen, notes)
+    kept_out = roles.kept_out
+    if assays:
+        named = dict(zip(loaded, parts, strict=True))
+        joined = _join_assays(named, sheet, roles, chosen, notes, warnings)
+    else:
+        joined = stack(parts, list(loaded), kept_out, chosen, notes)
+    X, facts, source = joined.X, joined.facts, joined.source
     if sheet is not None:
         facts = join_sheet(facts, sheet, roles.claimed, drop_incomplete, notes)
+    labels = [*roles.study, *roles.subject]
     coded = find_columns(categorical, roles.covariates, "--categorical, among the covariates")
-    needed = _typed_columns(facts, [*roles.study, *roles.covariates], [*roles.study, *coded])
+    needed = _typed_columns(facts, [*labels, *roles.covariates], [*labels, *coded])
     needed = _complete_rows(needed, drop_incomplete, notes)
     if len(needed) < len(X):
         X, facts, source = (rows.loc[needed.index] for rows in (X, facts, source))
-    warnings: list[str] = []
     for name in needed.select_dtypes(exclude="number"):
         if needed[name].dtype.kind == "M":
             notes.append(
@@ -145,15 +186,25 @@ def read_studies(
             )
         else:
             needed[name] = columns.one_spelling(needed[name], notes, warnings)
-    if chosen is None:
+    if chosen is None and not assays:
         X, facts = _set_aside(X, facts, order, kept_out, notes, warnings)
     if X.shape[1] == 0:
         raise InputError(
             f"{parts[0].name} has no column of numbers to use as a feature. "
             f"Its columns are: {name_some(order) or 'none'}."
         )
-    X = _logged(X) if log else X
-    groups = source if len(parts) > 1 else None
+    if not assays and views is not False:
+        joined.views = views_by_prefix(X.columns, bool(views), notes)
+    if views and joined.views is None and fitted is None:
+        raise InputError(
+            "--views needs a table for each assay with the same sample ids, or the assay in front "
+            f"of every feature's name, as in 'mrna_TP53'. The features are {name_some(X.columns)}."
+        )
+    declared = declared_limits(limits, X.columns if fitted is None else fitted, warnings)
+    X, found = censor(X, joined.limits, declared, notes, warnings)
+    if log:
+        X, found = _logged(X), None if found is None else _logged(found.to_frame().T).iloc[0]
+    groups = source if len(parts) > 1 and not assays else None
     return StudyData(
         X,
         needed[roles.study[0]] if roles.study else groups,
@@ -163,6 +214,9 @@ def read_studies(
         source,
         notes,
         warnings,
+        needed[roles.subject[0]] if roles.subject else None,
+        joined.views,
+        found,
     )
 
 
@@ -172,35 +226,50 @@ def _listed(names: Names | None) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names]
 
 
-def _find_roles(
-    typed: _Roles,
-    parts: list[StudyFile],
-    sheet: StudyFile | None,
-    notes: list[str],
-    seek_study: bool,
-) -> _Roles:
+def _find_roles(typed: _Roles, known: list[str], files: list[StudyFile]) -> _Roles:
     """The columns as the tables spell them, from the names, lists and ranges that were typed."""
-    files = parts if sheet is None else [sheet, *parts]
-    known = list(dict.fromkeys(name for file in files for name in file.columns))
     ids = {file.samples.name for file in files if file.samples is not None} - {None, *known}
     roles = _Roles(
         find_columns(typed.study, known, "--study"),
+        find_columns(typed.subject, known, "--subject"),
         find_columns(typed.covariates, known, "--covariates"),
         find_columns(typed.outcomes, known, "the outcome"),
         find_columns(typed.exclude, [*ids, *known], "--exclude"),
     )
-    if len(roles.study) > 1:
-        raise InputError(f"--study takes one column, not {name_some(roles.study)}.")
+    for option, names in (("--study", roles.study), ("--subject", roles.subject)):
+        if len(names) > 1:
+            raise InputError(f"{option} takes one column, not {name_some(names)}.")
     if twice := [name for name, times in Counter(roles.claimed).items() if times > 1]:
         raise InputError(f"The column {twice[0]!r} is given two roles. Keep one of them.")
-    if seek_study:
-        taken = {*roles.claimed, *roles.exclude}
-        free = {plain_name(name): name for name in known if name not in taken}
-        usual = columns.STUDY_NAMES if len(parts) == 1 else ("study",)
-        if found := next((free[name] for name in usual if name in free), None):
-            notes.append(f"The column {found!r} gives the studies. Name another with --study.")
-            return replace(roles, study=[found])
     return roles
+
+
+def _seek_study(roles: _Roles, known: list[str], notes: list[str], in_one_table: bool) -> _Roles:
+    taken = roles.kept_out
+    free = {plain_name(name): name for name in known if name not in taken}
+    usual = columns.STUDY_NAMES if in_one_table else ("study",)
+    if found := next((free[name] for name in usual if name in free), None):
+        notes.append(f"The column {found!r} gives the studies. Name another with --study.")
+        return replace(roles, study=[found])
+    return roles
+
+
+def _join_assays(
+    parts: dict[str, StudyFile],
+    sheet: StudyFile | None,
+    roles: _Roles,
+    chosen: set[str] | None,
+    notes: list[str],
+    warnings: list[str],
+) -> Joined:
+    """Each assay is screened alone, as its names and values are unlike the others'."""
+    kept_out = roles.kept_out.union(sheet.columns if sheet and chosen is None else ())
+    assays = {}
+    for name, part in parts.items():
+        assays[name] = own = stack([part], [name], kept_out, chosen, notes)
+        if chosen is None:
+            own.X, own.facts = _set_aside(own.X, own.facts, part.columns, kept_out, notes, warnings)
+    return side_by_side(assays, roles.claimed, notes)
 
 
 def _set_aside(

@@ -33,7 +33,7 @@ def screen(numbers: pd.DataFrame, order: Sequence[str]) -> tuple[list[str], list
     candidates = set(names)
     for end in (order, order[::-1]):
         for name in (name for name in end if name in candidates and name not in facts):
-            values = numbers[name].dropna()
+            values = numbers[name][np.isfinite(numbers[name])]
             is_flag = name in whole and values.nunique() == 2
             if is_flag or _numbers_the_rows(values) or (name in odd and odd_are_facts):
                 facts.add(name)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-from factorloom.io.tables.numbers import MISSING_WORDS
+from factorloom.io.tables.numbers import BELOW_LIMIT, MISSING_WORDS
 
 # In order of preference: with decimal commas, a comma can split the rows as evenly as a semicolon.
 DELIMITERS = "\t;,| "
@@ -86,7 +86,8 @@ def _starts_with_header(rows: Sequence[Row]) -> bool:
 
 def _is_number_or_gap(field: str) -> bool:
     field = field.strip()
-    return field.lower() in MISSING_WORDS or bool(re.fullmatch(r"[-+]?[\d.,]+([eE].?\d+)?", field))
+    number = re.fullmatch(r"[-+]?[\d.,]+([eE].?\d+)?", field) or re.match(BELOW_LIMIT, field)
+    return field.lower() in MISSING_WORDS or bool(number)
 
 
 def _has_numbered_rows(rows: Sequence[Row], position: int) -> bool:

@@ -4,6 +4,7 @@ Its columns are bare Arrow arrays, since pandas spends seconds on handling 20,00
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from factorloom.io.tables.files import BATCH_ROWS, Table, reading
 from factorloom.io.tables.numbers import (
     DecimalMark,
     judge_numbers,
+    parse_censored,
     parse_numbers,
     tidy_text,
     written_plainly,
@@ -107,7 +109,7 @@ class LoadedTable:
     def to_text(self) -> pd.DataFrame:
         """Every column's labels, written plainly in the columns that hold numbers."""
         columns = list(map(_as_labels, self.columns))
-        for at in np.flatnonzero(self.share_of_numbers() == 1) if self.decimal_mark else ():
+        for at in np.flatnonzero(self.share_of_numbers(False) == 1) if self.decimal_mark else ():
             columns[at] = written_plainly(columns[at], self.decimal_mark)
         arrays = dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns)))
         return pd.DataFrame(arrays, self.rows).set_axis(pd.Index(self.names, dtype=str), axis=1)
@@ -121,12 +123,25 @@ class LoadedTable:
             values[group] = numbers.reshape(len(group), -1)
         return values.T
 
-    def share_of_numbers(self) -> np.ndarray:
+    def to_measurements(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `to_numbers`, with -inf below a detection limit; and the greatest limits along `axis`.
+
+        A limit is -inf where only words such as <LOD tell of it, and NaN where nothing does.
+        """
+        with suppress(InputError):
+            return self.to_numbers(), np.full((self.width, len(self))[axis], np.nan)
+        values, limits = (np.empty((self.width, len(self))) for _ in range(2))
+        for group, joined in self._groups():
+            parsed = parse_censored(joined, partial(self._place, group), self.decimal_mark)
+            values[group], limits[group] = (each.reshape(len(group), -1) for each in parsed)
+        return values.T, np.fmax.reduce(limits.T, axis)
+
+    def share_of_numbers(self, or_limits: bool = True) -> np.ndarray:
         """For each column, the share of its values that are numbers; NaN where all are missing."""
         shares = np.empty(self.width)
         for group, joined in self._groups():
             numeric, present = (
-                is_so.reshape(len(group), -1).sum(1) for is_so in judge_numbers(joined)
+                is_so.reshape(len(group), -1).sum(1) for is_so in judge_numbers(joined, or_limits)
             )
             shares[group] = numeric / np.where(present, present, np.nan)
         return shares

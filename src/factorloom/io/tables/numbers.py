@@ -20,6 +20,14 @@ _COMMAS_GROUP = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
 _POINTS_GROUP = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"
 _SPACES_GROUP = r"(\d)[ '\x{2019}\x{a0}\x{202f}](\d{3})"
 _COMMA_DECIMAL = r"(?i)^[+-]?[\d.]*,\d+(e[+-]?\d+)?$"
+_LIMIT_WORD = (
+    r"(?:(?:[<≤]=?|below)\s*(?:l?lo[dq]|[lm]?[dq]l|(?:detection )?limit)|bl(?:l?o)?q|blod|b[dq]l)"
+)
+# <LOD, BLQ, <0.05 or BLQ (<0.05). The one group is the number.
+BELOW_LIMIT = (
+    rf"(?i)^\s*(?:{_LIMIT_WORD}|(?:{_LIMIT_WORD}[\s(<=]*|[<≤]=?)\s*"
+    r"([+-]?[\d., ]*\d(?:e[+-]?\d+)?)\)?)\s*$"
+).replace(r"\s*", "[\\s\xa0]*")
 
 
 def tidy_text(text: pa.Array) -> pa.Array:
@@ -80,13 +88,28 @@ def parse_numbers(
     return numbers.to_numpy(zero_copy_only=False)
 
 
-def judge_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def parse_censored(
+    values: pa.Array, place: Callable[[int], str], mark: DecimalMark
+) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers, with -inf for those below a limit; and those limits, with -inf if unstated."""
+    below = np.zeros(len(values), bool)
+    if _plain_numbers(values) is None:
+        below = _matches(values, BELOW_LIMIT)
+        bare = pc.replace_substring_regex(values.filter(below), BELOW_LIMIT, r"\1")
+        values = pc.replace_with_mask(values, below, pc.if_else(pc.equal(bare, ""), None, bare))
+    numbers = parse_numbers(values, place, mark)
+    return np.where(below, -np.inf, numbers), np.where(below, np.fmax(numbers, -np.inf), np.nan)
+
+
+def judge_numbers(values: pa.Array, or_limits: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """For each value, whether it is written like a number, and whether it is there at all."""
     if (numbers := _plain_numbers(values)) is not None:
         present = ~np.isnan(numbers.to_numpy(zero_copy_only=False))
         return present, present
     text = _tidy(values)
     numeric = _matches(text, f"{_NUMBER}|{_COMMAS_GROUP}|{_POINTS_GROUP}|{_COMMA_DECIMAL}")
+    if or_limits:
+        numeric = numeric | _matches(text, BELOW_LIMIT)
     return numeric, text.is_valid().to_numpy(zero_copy_only=False)
 
 
