@@ -1,6 +1,6 @@
-"""The study model on real omics tables, and its tests with effects planted in real counts.
+"""The study model on real omics tables.
 
-python benchmarks/studies_omics.py [tests] [correction] [tables]
+python benchmarks/studies_omics.py [sharing] [correction] [limits] [views] [tables]
 """
 
 import sys
@@ -9,7 +9,6 @@ import time
 import numpy as np
 import pandas as pd
 from measure import public_data
-from scipy import stats
 
 import factorloom as fl
 
@@ -23,70 +22,83 @@ def read(name):
     return X, pd.read_csv(folder / f"{name}_samples.csv", index_col=0).loc[X.index]
 
 
-def planted(counts, n, fold, random, depth=1.0):
-    """Random donors in two groups, with a tenth of the genes thinned in one group or the other."""
-    genes = random.choice(np.flatnonzero(counts.mean(axis=0) > 10), 2000, replace=False)
-    X = counts[random.choice(len(counts), 2 * n, replace=False)][:, genes]
-    group, changed = np.repeat([0, 1], n), np.arange(2000) < 200 * (fold > 1)
-    kept = np.where(changed & (group[:, None] == np.arange(2000) % 2), 1 / fold, 1.0)
-    return random.binomial(X, kept * np.where(group, depth, 1)[:, None]), group, changed
-
-
-def confounded(random, r=0.6, share=0.1, n_features=2000, n_factors=3):
-    """30 against 30, with factors of which the first is correlated with the group."""
-    group, scores = np.repeat([0, 1], 30), random.normal(size=(60, n_factors))
-    scores[:, :1] = r * (2 * group[:, None] - 1) + np.sqrt(1 - r**2) * scores[:, :1]
-    changed = np.arange(n_features) < share * n_features
-    X = scores @ random.normal(0, 0.7, (n_factors, n_features)) + np.outer(group, changed)
-    return X + random.normal(size=X.shape), group, changed
-
-
-def calls(X, group, changed):
-    """True calls, false calls and changed features: adjusted, and then marginal."""
-    effects = fl.FactorRegression().fit(X, covariates=group).covariate_effects_
-    truth = changed[effects["feature"].str[1:].astype(int)]
-    called = (effects[name].to_numpy() < 0.05 for name in ("q_value", "marginal_q_value"))
-    return [[(each & truth).sum(), (each & ~truth).sum(), changed.sum()] for each in called]
-
-
-def tests():
-    X, sheet = read("lcl")
-    counts = X[sheet["study"] == "pickrell"].to_numpy(int)
-    cases = {
-        "3 against 3, fourfold": lambda random: planted(counts, 3, 4, random),
-        "20 against 20, 1.4-fold": lambda random: planted(counts, 20, 1.4, random),
-        "20 against 20, 70% depth": lambda random: planted(counts, 20, 1, random, 0.7),
-        "a confounder with r 0.6": confounded,
-        "no hidden factor": lambda random: confounded(random, n_factors=0),
-        "half of the features changed": lambda random: confounded(random, 0, 0.5),
-        "20 features": lambda random: confounded(random, 0, n_features=20),
-    }
-    for name, draw in cases.items():
-        found = np.array([calls(*draw(np.random.default_rng(seed))) for seed in range(DRAWS)])
-        for kind, (true, false, changed) in zip(
-            ("", "  marginal"), found.transpose(1, 2, 0), strict=True
-        ):
-            print(
-                f"{kind or name}: power {true.sum() / max(changed.sum(), 1):.0%}, FDR "
-                f"{np.mean(false / np.maximum(true + false, 1)):.3f}, false calls {false.tolist()}"
-            )
-
-
 def contrast_kept(X, corrected, chosen):
     """The slope of a contrast after correction on the same before."""
     before, after = (table[chosen].mean() - table[~chosen].mean() for table in (X, corrected))
     return after @ before / (before @ before)
 
 
-def unbalanced_calls(seed, shift):
-    """False calls by t tests on a corrected table, with groups split 27:3 and 3:27 by batch."""
-    random, batch = np.random.default_rng(seed), np.repeat([0, 1], 30)
-    group = np.repeat([0, 1, 0, 1], [27, 3, 3, 27])
-    X = random.normal(size=(60, 1000)) + np.outer(batch, random.normal(0, shift, 1000))
-    given = {"study": batch, "covariates": group}
-    corrected = fl.FactorRegression().fit(X, **given).correct(X, **given)
-    p_values = stats.ttest_ind(corrected[group == 0], corrected[group == 1]).pvalue
-    return int((stats.false_discovery_control(p_values) < 0.05).sum())
+def drawn_by_subsets(seed, n_samples=60, n_features=200, dense=False):
+    """Five studies, and eight factors that are each active in a known subset of them."""
+    random = np.random.default_rng(seed)
+    subsets = ["11111", "11111", "11011", "11100", "10011", "00110", "01001", "00001"]
+    active = np.array([list(map(int, each)) for each in subsets])[:, random.permutation(5)]
+    shape, study = (len(active), n_features), np.repeat(range(5), n_samples)
+    loadings = random.normal(0, 0.5, shape)
+    if not dense:
+        loadings = np.sign(loadings) * random.uniform(0.6, 1, shape) * (random.random(shape) < 0.3)
+    X = random.normal(size=(len(study), len(active))) * active.T[study] @ loadings
+    X += random.normal(size=X.shape) * np.sqrt(random.uniform(0.2, 1, (5, n_features)))[study]
+    return X + random.normal(size=(5, n_features))[study], study, active
+
+
+def subsets_are_right(*drawing):
+    X, study, active = drawn_by_subsets(*drawing)
+    model = fl.FactorRegression().fit(X, study=study)
+    own = np.eye(5).repeat(list(model.n_specific_.values()), axis=0)
+    return sorted(np.vstack([model.strengths_.T > 0, own]).tolist()) == sorted(active.tolist())
+
+
+def subtype_kept(X, study, seed, **options):
+    """The share of its contrast that a subtype keeps, planted in a third of the first study."""
+    first = (study == study.iloc[0]).to_numpy()
+    subtype = first & (np.arange(len(X)) % 3 == 0)
+    shift = np.random.default_rng(seed).normal(size=X.shape[1]) * X[first].std().to_numpy()
+    X = X + np.outer(subtype, shift)
+    corrected = fl.FactorRegression().fit(X, study=study).correct(X, study=study, **options)
+    return contrast_kept(X[first], corrected[first], subtype[first])
+
+
+def censored_errors(X, study):
+    """The error of imputing each feature's lowest fifth: from the model, and by its minimum."""
+    censored = X.quantile(0.2) > X
+    given = X.mask(censored, 0)
+    imputed = fl.FactorRegression().fit(given, study=study).impute(given, study=study)
+    lowest = X.mask(censored, X.mask(censored).min(), axis=1)
+    return [np.sqrt(((each - X)[censored] ** 2).mean(axis=None)) for each in (imputed, lowest)]
+
+
+def sharing():
+    X, sheet = read("stemcells")
+    model = fl.FactorRegression().fit(X, study=sheet["study"])
+    found = model.scores_.corrwith((sheet["celltype"] == "Fibroblast").astype(float)).abs()
+    print(f"stemcells: {found.idxmax()} has r {found.max():.2f} with fibroblasts")
+    kept = [subtype_kept(X, sheet["study"], seed) for seed in range(DRAWS)]
+    print(f"a subtype of one study keeps {min(kept):.0%} to {max(kept):.0%} of its contrast")
+    for dense in (False, True):
+        for shape in ((60, 200), (200, 100), (30, 1000)):
+            right = sum(subsets_are_right(seed, *shape, dense) for seed in range(100, 120))
+            print(f"subsets of five studies, each {shape}, dense {dense}: {right} of 20 right")
+
+
+def limits():
+    X, sheet = read("mtbls79")
+    ours, lowest = censored_errors(np.log(X.dropna(axis=1)), sheet["Batch"])
+    print(f"mtbls79 censored at the 20th percentile: error {ours:.3f}; by the minimum {lowest:.3f}")
+
+
+def views():
+    folder = public_data() / "studies/omics"
+    tables = [folder / f"brca_{name}.csv.gz" for name in ("mrna", "mirna", "protein")]
+    data = fl.read_studies(tables)
+    large = fl.simulate_studies([len(data.X)], 20_000, 10, 0, 0).X.set_axis(data.X.index)
+    both = pd.concat([data.X, large], axis=1)
+    for X in (data.X, both):
+        model = fl.FactorRegression(views=data.views.reindex(X.columns).fillna("large")).fit(X)
+        print(f"{X.shape}:", model.view_variance_explained_["shared"].round(2).to_dict())
+    model = fl.FactorRegression().fit(both)
+    shares = 1 - model.noise_variance_["all"][data.X.columns] / data.X.var()
+    print("with no views declared:", shares.groupby(data.views).mean().round(2).to_dict())
 
 
 def correction():
@@ -97,9 +109,6 @@ def correction():
             X.loc[rows.index], corrected.loc[rows.index], rows["celltype"] == "Fibroblast"
         )
         print(f"stemcells, {study}: {kept:.0%} of the fibroblasts' contrast is kept")
-    for shift in (0, 0.5, 2):
-        found = [unbalanced_calls(seed, shift) for seed in range(DRAWS)]
-        print(f"unbalanced batches, shifted by {shift}: false calls {found}")
 
 
 def tables():
@@ -125,6 +134,6 @@ def tables():
 
 
 if __name__ == "__main__":
-    for part in (tests, correction, tables):
+    for part in (sharing, correction, limits, views, tables):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

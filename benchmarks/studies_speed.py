@@ -1,6 +1,6 @@
 """FactorRegression's speed against scikit-learn's FactorAnalysis, and its time and memory at scale.
 
-python benchmarks/studies_speed.py [ratios] [shapes] [real] [wide] [tall] [many]
+python benchmarks/studies_speed.py [ratios] [shapes] [real] [wide] [tall] [many] [widest] [levels]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,8 @@ REAL = {
 CASES = {
     "wide": [([250] * 4, 2_000), ([250] * 4, 20_000)],
     "tall": [([5_000] * 4, 50), ([50_000] * 4, 50)],
-    "many": [([100] * 3, 1_000), ([100] * 30, 1_000)],
+    "many": [([30] * 30, 200), ([30] * 300, 200)],
+    "widest": [([25] * 2, 45_000), ([25] * 2, 450_000)],
 }
 
 
@@ -81,8 +83,6 @@ def real():
     for name, (study, covariates, n_features) in REAL.items():
         table, model = read(name), FactorRegression()
         X = table.iloc[:, -n_features:]
-        if study == "study":  # their platforms' units differ, unlike those of batches
-            X = X / X.groupby(table[study]).transform("std")
         fit = partial(model.fit, X, study=table[study], covariates=table[covariates])
         seconds = best_time(fit, 1)
         ranks = f"{model.n_factors_} + {sum(model.n_specific_.values())} factors"
@@ -107,6 +107,17 @@ def fit_once(sizes, n_features, missing):
     return right and table + megabytes <= 4 * table + 300
 
 
+def levels():
+    """A covariate of 20 levels, and of ten times as many."""
+    for missing, count in product((0, 0.1), (20, 200)):
+        data = simulate_studies([500] * 2, 2_000, n_covariates=0, missing=missing)
+        labels = (np.arange(len(data.X)) % count).astype(str)
+        fit = partial(FactorRegression().fit, data.X, study=data.study, covariates=labels)
+        seconds, megabytes = time_and_memory(fit)
+        print(f"{count} levels, {missing:.0%} missing: {seconds:.2f} s, {megabytes:.0f} MB")
+    return True
+
+
 def scale(case):
     """Each fit has a process of its own, so that none inherits memory that another freed."""
     context = multiprocessing.get_context("spawn")
@@ -117,7 +128,7 @@ def scale(case):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = {"ratios": ratios, "shapes": shapes, "real": real}
+    parts = {"ratios": ratios, "shapes": shapes, "real": real, "levels": levels}
     parts |= {case: partial(scale, case) for case in CASES}
     parser.add_argument("parts", nargs="*", default=list(parts))
     results = [parts[part]() for part in parser.parse_args().parts]

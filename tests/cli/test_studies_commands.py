@@ -169,3 +169,44 @@ def test_a_date_in_a_file_gives_what_it_gives_in_python(run, table):
     assert_close(fl.load("out/model.h5").coef_, model.coef_)
     later = model.transform(**given, covariates=visit + pd.Timedelta(days=1000))
     assert_close(result("new/scores.csv"), later)
+
+
+def test_references_contrasts_interactions_and_subjects(run, table):
+    table.assign(person=np.arange(90) // 2).to_csv("table.csv")
+    tests = "--reference", "ARM=x", "--contrast", "2-1", "--interaction", "age:Arm"
+    run(*FIT, "--study", "centre", "--covariates", "age,arm", "--subject", "person", *tests)
+    model = fl.FactorRegression(reference={"arm": "x"}, contrasts=["2-1"], interactions=["age:arm"])
+    given = {"study": table["centre"], "covariates": table[["age", "arm"]]}
+    model.fit(table.iloc[:, 3:], **given, subject=np.arange(90) // 2)
+    effects = result("out/covariate_effects.csv")
+    assert {"arm[1]", "2-1", "age:arm[2]"} < set(effects["covariate"])
+    np.testing.assert_allclose(effects["p_value"], model.covariate_effects_["p_value"], atol=1e-7)
+    assert set(result("out/covariate_tests.csv")["covariate"]) == {"arm", "age:arm"}
+    assert_close(fl.load("out/model.h5").transform(table.iloc[:, 3:], **given), model.scores_)
+    assert "condition=x" in run(*FIT, "--reference", "x", status=1).err
+
+
+def test_outliers_are_named(run, table):
+    table.iloc[4, 3:], table.iloc[60, 10] = 0.0, -999
+    table.to_csv("table.csv")
+    assert "sample_5" in run(*FIT, "--study", "centre", "--covariates", "age").out
+    assert result("out/outliers.csv")["sample"].tolist() == ["sample_5", "sample_61"]
+    assert "sample_61" in Path("out/report.html").read_text()
+    table[60:70].to_csv("new.csv")
+    assert "stray" in run(*APPLY).err
+
+
+def test_assays_and_detection_limits(run, table):
+    amounts = np.exp(table.iloc[:, 3:] / 2 + 3).round(3).rename_axis("sample")
+    below = amounts.iloc[:, 20:] < amounts.iloc[:, 20:].quantile(0.2)
+    amounts.iloc[:, :20].to_csv("mrna.csv")
+    amounts.iloc[:, 20:].astype(str).mask(below, "<LOD").to_csv("protein.csv")
+    assert (
+        "180 value(s)" in run("studies", "fit", "mrna.csv", "protein.csv", "--log", "-o", "out").out
+    )
+    assert result("out/views.csv").index.tolist() == ["mrna", "protein"]
+    # In a few new samples the least measured value is higher, but the limit is the model's.
+    for name in ("mrna", "protein"):
+        result(f"{name}.csv")[:9].to_csv(f"{name}.csv")
+    run("studies", "apply", "out/model.h5", "mrna.csv", "protein.csv", "-o", "new")
+    assert_close(result("new/scores.csv"), result("out/scores.csv")[:9])

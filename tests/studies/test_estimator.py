@@ -188,6 +188,8 @@ def test_mixed_covariates_and_labels_survive_saving(tmp_path):
             assert_frame_equal(getattr(loaded, name), value)
         elif name.startswith("specific_"):
             assert_frame_equal(getattr(loaded, name)[1], value[1])
+        elif name == "assays_":
+            assert all(np.all(x == vars(loaded.assays_)[key]) for key, x in vars(value).items())
         else:
             assert np.all(getattr(loaded, name) == value), name
     part = table[sheet.site == "c"]

@@ -17,8 +17,9 @@ from factorloom.studies.engine import noise, polish, priors
 from factorloom.studies.engine.blocks import prepare
 from factorloom.studies.engine.point_estimates import MaximumLikelihood
 from factorloom.studies.engine.rotation import varimax
-from factorloom.studies.engine.state import SHARED, Columns
+from factorloom.studies.engine.state import Columns
 from factorloom.studies.engine.variational import Variational
+from factorloom.studies.engine.views import Views
 from factorloom.studies.fdr import benjamini_hochberg
 from factorloom.studies.simulate import covariance_error, simulate_studies
 
@@ -38,7 +39,7 @@ def test_a_loadings_posterior_agrees_with_integration(precision, estimate, slab,
     moments = rate * np.array([integrate.simpson(weight * GRID**k, x=GRID) for k in range(3)])
     evidence = 1 - rate + moments[0]
     posterior = priors.LoadingPosterior(
-        np.array([[precision]]), np.array([slab]), np.array([rate]), non_local
+        np.array([[precision]]), np.array([[slab]]), np.array([[rate]]), non_local
     )
     mean = posterior.update(0, np.array([target]))
     found = np.r_[posterior.inclusion[0], mean, posterior.second_moments()[0]]
@@ -103,9 +104,16 @@ def prepared(missing):
     rows = [(drawn.study == study).to_numpy() for study in drawn.study.unique()]
     tables = [drawn.X.to_numpy()[part] for part in rows]
     designs = [sm.add_constant(drawn.covariates.to_numpy()[part]) for part in rows]
-    data = prepare([table.copy() for table in tables], designs)
+    data = prepare([table.copy() for table in tables], designs, Views(np.zeros(8, int)))
     loadings = np.random.default_rng(0).normal(0, 0.4, (4, 8))
-    return tables, designs, data, Columns.new(loadings, np.array([SHARED, SHARED, 0, 1]))
+    return (
+        tables,
+        designs,
+        data,
+        Columns.active_in(
+            loadings, np.arange(4) < 2, np.array([[1, 1], [1, 1], [1, 0], [0, 1]]), 1
+        ),
+    )
 
 
 @pytest.mark.parametrize("missing", [0, 0.05, 0.4])
@@ -134,7 +142,7 @@ def test_objective_is_the_dense_likelihood_and_gradient_its_slope(missing):
 @pytest.mark.parametrize("missing", [0, 0.2])
 def test_plain_variational_passes_never_lower_the_bound(prior, missing):
     *_, data, columns = prepared(missing)
-    engine = Variational(data, prior)
+    engine = Variational(data, prior, has_strengths=not missing)
     passes = [engine.step(engine.start().with_columns(columns))]
     for _ in range(40):
         passes.append(engine.step(passes[-1].following))
@@ -153,11 +161,13 @@ def test_a_columns_cost_is_its_divergence_from_the_prior(non_local):
     )
     phi, wanted = GRID[60_000:100_000] + 5e-5, engine.overhead
     for a, b, g in zip(precision[0], targets, updated.inclusion[0], strict=True):
-        q = np.exp(b * phi - a * phi**2 / 2) * slab_density(phi, state.columns.slab[0], non_local)
+        q = np.exp(b * phi - a * phi**2 / 2) * slab_density(
+            phi, state.columns.slab[0, 0], non_local
+        )
         q /= integrate.simpson(q, x=phi)
-        prior = slab_density(phi, updated.slab[0], non_local)
+        prior = slab_density(phi, updated.slab[0, 0], non_local)
         wanted += g * integrate.simpson(q * np.log(q / prior), x=phi)
-        wanted += stats.entropy([g, 1 - g], [updated.rate[0], 1 - updated.rate[0]])
+        wanted += stats.entropy([g, 1 - g], [updated.rate[0, 0], 1 - updated.rate[0, 0]])
     assert updated.cost[0] == pytest.approx(wanted, abs=1e-5)
 
 
@@ -169,7 +179,7 @@ def test_usefulness_is_the_likelihood_lost_without_a_column():
     for k in range(4):
         without = replace(state, columns=state.columns.take(np.arange(4) != k))
         lost = done.objective - engine.evaluate(without)[1]
-        assert done.usefulness[k] - state.columns.cost[k] == pytest.approx(lost)
+        assert done.usefulness[k].sum() - state.columns.cost[k] == pytest.approx(lost)
 
 
 @pytest.mark.parametrize("shape", [(300, 20), (40, 120)])

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
-from studies_omics import calls, confounded, contrast_kept, planted, read, unbalanced_calls
+from studies_omics import contrast_kept, read
+from studies_peers import corrected, false_calls, unbalanced_draw
 
 import factorloom as fl
-from factorloom.studies.effects import moderate
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +36,7 @@ def test_counts_are_recognised_and_depth_is_no_effect(counts):
 @pytest.mark.parametrize("change", [lambda X: X % 3, lambda X: X * 1000, lambda X: X + 0.5])
 @pytest.mark.filterwarnings("ignore:The values look like raw")
 def test_genotypes_and_intensities_are_no_counts(counts, change):
-    assert fl.FactorRegression(0).fit(change(counts[0])).likelihood_ == "gaussian"
+    assert fl.FactorRegression(0).fit(change(counts[0])).likelihood_ != "counts"
 
 
 def test_new_samples_are_scaled_as_the_fitted_ones(counts, tmp_path):
@@ -54,34 +54,6 @@ def test_new_samples_are_scaled_as_the_fitted_ones(counts, tmp_path):
         model.transform(X - 5)
 
 
-def test_moderation_recovers_the_prior_of_the_variances():
-    random, freedom = np.random.default_rng(0), np.full(20_000, 4.0)
-    true = 2.5 * 6 / random.chisquare(6, len(freedom))
-    seen = true * random.chisquare(freedom) / freedom
-    ratio, total = moderate(seen, freedom, None)
-    np.testing.assert_allclose(total, 10, rtol=0.05)
-    np.testing.assert_allclose(seen * ratio, (6 * 2.5 + 4 * seen) / 10, rtol=0.08)
-
-
-def power_and_fdr(draw, n_draws=4):
-    found = np.sum([calls(*draw(np.random.default_rng(50 + n))) for n in range(n_draws)], axis=0)
-    return found[:, 0] / found[:, 2], found[:, 1] / found[:, :2].sum(axis=1)
-
-
-def test_a_confounder_is_adjusted_for():
-    power, fdr = power_and_fdr(confounded)
-    assert power[0] > 0.35
-    assert fdr[0] < 0.1 < 0.6 < fdr[1]
-
-
-def test_the_marginal_test_stands_where_most_features_change():
-    X, group, _ = confounded(np.random.default_rng(0), r=0, share=0.6)
-    model = fl.FactorRegression().fit(X + np.outer(group, np.arange(2000) < 1200), covariates=group)
-    effects = model.covariate_effects_
-    assert effects["p_value"].equals(effects["marginal_p_value"])
-    assert "not adjusted" in model.test_notes_[0]
-
-
 def test_a_subtype_of_one_study_survives_correction():
     data = fl.simulate_studies((60, 60), 200, 2, 0)
     subtype = pd.Series(np.arange(120) < 20, data.X.index)
@@ -95,15 +67,8 @@ def test_a_subtype_of_one_study_survives_correction():
 
 
 def test_correcting_batches_that_do_not_differ_makes_no_effect():
-    assert sum(unbalanced_calls(seed, 0) for seed in range(3)) < 10
-
-
-def test_effects_planted_in_real_counts_are_found(public_data):
-    X, sheet = read("lcl")
-    donors = X[sheet["study"] == "pickrell"].to_numpy(int)
-    power, fdr = power_and_fdr(lambda random: planted(donors, 20, 1.4, random))
-    assert power[0] > 0.6 > power[1]
-    assert fdr[0] < 0.08
+    draws = [unbalanced_draw(seed, 0) for seed in range(3)]
+    assert sum(false_calls(corrected(*draw), draw[2]) for draw in draws) < 10
 
 
 def test_real_counts_keep_their_noise_and_their_range(public_data):
@@ -113,3 +78,14 @@ def test_real_counts_keep_their_noise_and_their_range(public_data):
     assert model.correct(X, covariates=sheet, remove="type").min(axis=None) >= 0
     effects = model.covariate_effects_.query("covariate == 'condition[untreated]'")
     assert "FBgn0261552" in set(effects.nsmallest(100, "p_value")["feature"])  # pasilla itself
+
+
+def test_no_subtype_is_adjusted_away_where_one_is_the_factors_cause(public_data):
+    folder = public_data / "studies/omics"
+    X, sheet = (
+        pd.read_csv(folder / f"brca_{x}", index_col=0) for x in ("mrna.csv.gz", "samples.csv")
+    )
+    model = fl.FactorRegression(reference={"subtype": "LumA"}).fit(X, covariates=sheet)
+    assert (
+        model.covariate_effects_.query("covariate == 'subtype[Her2]'")["q_value"] < 0.05
+    ).sum() > 80

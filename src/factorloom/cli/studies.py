@@ -34,6 +34,12 @@ class Likelihood(StrEnum):
     AUTO = "auto"
     GAUSSIAN = "gaussian"
     COUNTS = "counts"
+    INTENSITIES = "intensities"
+
+
+class Outliers(StrEnum):
+    AUTO = "auto"
+    KEEP = "keep"
 
 
 class Inference(StrEnum):
@@ -87,6 +93,20 @@ Tables = Annotated[
 Samples = Annotated[Path | None, option("SHEET", "A sample sheet, matched to the tables by id.")]
 Study = Annotated[str | None, option("COLUMN", "The study, batch or population of each sample.")]
 Covariates = Annotated[Names, option("A,B", "Columns to adjust for, and to test.")]
+Subject = Annotated[str | None, option("COLUMN", "The person or animal of each repeated measure.")]
+Reference = Annotated[
+    Names, option("COVARIATE=LEVEL", "The level that the others are tested against.")
+]
+Contrast = Annotated[Names, option("A-B", "A further comparison of levels. Can be repeated.")]
+Interaction = Annotated[Names, option("A:B", "Covariates whose interaction is to be tested.")]
+Views = Annotated[
+    bool | None,
+    typer.Option(help="Whether the tables are assays of the same samples. [default: as they look]"),
+]
+Limits = Annotated[
+    str | None, option("NUMBER|FILE", "Detection limits: one, or one for each feature.")
+]
+OutliersOption = Annotated[Outliers, typer.Option(help="auto leaves bad samples and values out.")]
 Categorical = Annotated[Names, option("A,B", "Covariates whose numbers or dates stand for groups.")]
 Features = Annotated[Names, option("A,B|FIRST:LAST", "Use only these columns as features.")]
 Exclude = Annotated[Names, option("A,B|FIRST:LAST", "Columns that are not features.")]
@@ -100,7 +120,9 @@ DropIncomplete = Annotated[
 Factors = Annotated[str, option("N", "The number of shared factors.", "--factors", "-k")]
 Specific = Annotated[str, option("N", "The number of each study's own factors.")]
 PriorOption = Annotated[Prior, typer.Option(help="The prior on loadings.")]
-LikelihoodOption = Annotated[Likelihood, typer.Option(help="auto recognises sequencing counts.")]
+LikelihoodOption = Annotated[
+    Likelihood, typer.Option(help="auto recognises counts and raw intensities.")
+]
 InferenceOption = Annotated[Inference, typer.Option(help="How the model is fitted.")]
 Remove = Annotated[Names, option("A,B", "Covariates to remove from corrected.csv as well.")]
 RemoveSpecific = Annotated[
@@ -125,6 +147,10 @@ def fit_or_validate(
     study: Study = None,
     covariates: Covariates = None,
     categorical: Categorical = None,
+    subject: Subject = None,
+    reference: Reference = None,
+    contrast: Contrast = None,
+    interaction: Interaction = None,
     features: Features = None,
     exclude: Exclude = None,
     log: Log = False,
@@ -132,6 +158,9 @@ def fit_or_validate(
     features_in: FeaturesIn = Orientation.AUTO,
     layer: Layer = None,
     drop_incomplete: DropIncomplete = False,
+    views: Views = None,
+    limits: Limits = None,
+    outliers: OutliersOption = Outliers.AUTO,
     factors: Factors = "auto",
     specific: Specific = "auto",
     prior: PriorOption = Prior.NONLOCAL,
@@ -156,6 +185,10 @@ def fit_or_validate(
         "prior": prior.value,
         "likelihood": likelihood.value,
         "inference": inference.value,
+        "reference": _references(reference or []),
+        "contrasts": contrast or (),
+        "interactions": split_names(interaction),
+        "outliers": outliers.value,
         "random_state": seed,
     }
     reading = {
@@ -163,6 +196,9 @@ def fit_or_validate(
         "study": study,
         "covariates": covariates,
         "categorical": categorical or (),
+        "subject": subject,
+        "views": views,
+        "limits": _number_or_path(limits),
         "features": features,
         "exclude": exclude,
         "log": log,
@@ -179,6 +215,19 @@ def fit_or_validate(
 
     removal = Removal(split_names(remove), remove_specific)
     study_runs.fit(tables, output, reading, settings, removal, checks, overwrite)
+
+
+def _references(typed: list[str]) -> dict[str, str]:
+    if bare := [text for text in typed if "=" not in text]:
+        raise InputError(f"--reference takes a covariate and its level, as in condition={bare[0]}.")
+    return {name.strip(): level.strip() for name, _, level in (x.partition("=") for x in typed)}
+
+
+def _number_or_path(text: str | None) -> float | str | None:
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        return text
 
 
 app.command(

@@ -11,6 +11,7 @@ import pandas as pd
 
 from factorloom.cli.common import say
 from factorloom.cli.studies import Checks, Removal
+from factorloom.errors import name_some
 from factorloom.io.results.csv_files import write_csv
 from factorloom.io.studies.columns import find_columns
 from factorloom.io.studies.files import ANNDATA_SUFFIXES
@@ -41,11 +42,17 @@ def fit(
     _say_what_was_read(data)
     covariates = [] if data.covariates is None else list(data.covariates)
     remove = _spelled(remove, covariates)
-    model, validation = FactorRegression(**settings), None
+    limits = "auto" if data.limits is None else data.limits
+    model = FactorRegression(
+        **_respelled(settings, covariates), views=data.views, detection_limits=limits
+    )
+    validation = None
     with _collecting(data.warnings):
         if checks is None:
             with progress_bar("Fitting"):
-                model.fit(data.X, study=data.study, covariates=data.covariates)
+                model.fit(
+                    data.X, study=data.study, covariates=data.covariates, subject=data.subject
+                )
         else:
             validation = _validate(model, data, checks)
             model = validation.model
@@ -60,7 +67,7 @@ def fit(
     }
     model.save(folder / "model.h5")
     with _writing(folder) as write:
-        results = write(_sample_tables(model, data, remove))
+        results = write(_sample_tables(model, data, remove, model.held_out_log_likelihood_))
         results |= write(_model_tables(model).items())
         if validation is not None:
             write(_validation_tables(validation).items())
@@ -101,6 +108,7 @@ def apply(
         results = write(_sample_tables(model, data, remove))
         likelihoods = results["log_likelihood.csv"]
         data.warnings += _misfit(model, data.X, likelihoods)
+        data.warnings += _strays(data.X, results["corrected.csv"])
         notes = [_say_what_was_read(data), *data.notes]
         shown = (
             model.normalise(data.X),
@@ -114,6 +122,20 @@ def apply(
 def _spelled(remove: Removal, covariates: Sequence[str]) -> Removal:
     names = find_columns(remove.covariates, covariates, "--remove, among the covariates")
     return Removal(names, remove.specific)
+
+
+def _respelled(settings: dict[str, Any], covariates: Sequence[str]) -> dict[str, Any]:
+    """With covariates named as the tables spell them."""
+
+    def spelled(name: str, option: str) -> str:
+        return find_columns([name.strip()], covariates, f"{option}, among the covariates")[0]
+
+    reference = {spelled(name, "--reference"): x for name, x in settings["reference"].items()}
+    interactions = [
+        ":".join(spelled(name, "--interaction") for name in term.split(":"))
+        for term in settings["interactions"]
+    ]
+    return settings | {"reference": reference or None, "interactions": interactions}
 
 
 def _say_what_was_read(data: StudyData) -> str:
@@ -149,6 +171,7 @@ def _validate(model: FactorRegression, data: StudyData, checks: Checks) -> Valid
         data.X,
         study=data.study,
         covariates=data.covariates,
+        subject=data.subject,
         outcome=table[find_columns(checks.outcomes, list(table), "--outcome")],
         time=column(checks.time),
         event=column(checks.event),
@@ -177,6 +200,14 @@ def _misfit(model: FactorRegression, X: pd.DataFrame, likelihoods: pd.DataFrame)
     ]
 
 
+def _strays(X: pd.DataFrame, corrected: pd.DataFrame) -> list[str]:
+    rows, columns = np.nonzero(corrected.isna().to_numpy() & X.notna().to_numpy())
+    cells = [f"{X.columns[j]} in {X.index[i]}" for i, j in zip(rows[:5], columns[:5], strict=True)]
+    return [
+        f"{len(rows):,} stray value(s) were taken as missing, such as {name_some(cells)}."
+    ] * bool(cells)
+
+
 def _model_tables(model: FactorRegression) -> dict[str, pd.DataFrame]:
     groups = [(None, model.loadings_, model.loadings_sd_, model.inclusion_)] + [
         (study, own, model.specific_loadings_sd_[study], model.specific_inclusion_[study])
@@ -199,16 +230,30 @@ def _model_tables(model: FactorRegression) -> dict[str, pd.DataFrame]:
     tables = {
         "loadings.csv": model.loadings_.rename_axis("feature"),
         "loadings_detail.csv": pd.concat([t for t in detail if len(t)] or detail[:1]),
+        "factors.csv": model.factors_.set_index("factor"),
         "variance_explained.csv": model.variance_explained_,
         "noise_variance.csv": model.noise_variance_.rename_axis("feature"),
     }
     if not model.coef_.empty:
         tables["covariate_effects.csv"] = model.covariate_effects_.set_index("feature")
+    if len(model.covariate_tests_):
+        tables["covariate_tests.csv"] = model.covariate_tests_.set_index("feature")
+    if len(model.studies_) > 1:
+        tables["strengths.csv"] = model.strengths_
+    if len(views := model.view_variance_explained_) > 1:
+        tables["views.csv"] = views.join(model.view_factor_variance_)
+    if len(outliers := words.outlier_table(model)):
+        tables["outliers.csv"] = outliers
     return tables
 
 
-def _sample_tables(model: FactorRegression, data: StudyData, remove: Removal) -> Iterator[Result]:
-    """The largest comes first, to be written while the others are computed."""
+def _sample_tables(
+    model: FactorRegression, data: StudyData, remove: Removal, held_out: pd.Series | None = None
+) -> Iterator[Result]:
+    """The largest comes first, to be written while the others are computed.
+
+    The training samples come with their `held_out` log-likelihoods.
+    """
     given: dict[str, Any] = {"X": data.X, "study": data.study, "covariates": data.covariates}
     yield (
         "corrected.csv",
@@ -216,7 +261,8 @@ def _sample_tables(model: FactorRegression, data: StudyData, remove: Removal) ->
     )
     yield "scores.csv", model.transform(**given)
     study = study_labels(data.study, data.X.index).rename("study")
-    yield "log_likelihood.csv", pd.concat([study, model.score_samples(**given)], axis=1)
+    likelihoods = model.score_samples(**given) if held_out is None else held_out
+    yield "log_likelihood.csv", pd.concat([study, likelihoods], axis=1)
     if any(model.n_specific_.values()):
         own = pd.concat(model.specific_scores(**given).values())
         yield "specific_scores.csv", study.to_frame().join(own)

@@ -17,6 +17,7 @@ APPLY_FILES = (
 )  # fmt: skip
 FIT_FILES = (
     "model.h5", "loadings.csv", "loadings_detail.csv", "covariate_effects.csv",
+    "covariate_tests.csv", "factors.csv", "strengths.csv", "views.csv", "outliers.csv",
     "variance_explained.csv", "noise_variance.csv", "validation.csv", "prediction.csv",
     "associations.csv", "held_out_predictions.csv", *APPLY_FILES,
 )  # fmt: skip

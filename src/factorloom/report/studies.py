@@ -26,6 +26,9 @@ _HEADINGS = {
     "gain_se": "standard error of gain",
     "ci_low": "95% from",
     "ci_high": "95% to",
+    "statistic": "F",
+    "numerator_df": "df",
+    "denominator_df": "residual df",
     "p_value": "p",
     "q_value": "q",
     "marginal_effect": "marginal effect",
@@ -69,6 +72,9 @@ def write_study_report(
     read.bullets([*first, *notes, *others, words.how_it_was_fitted(model)])
     if len(model.dropped_features_):
         read.table(model.dropped_features_.rename_axis("feature").to_frame(), "Features set aside.")
+    if len(outliers := words.outlier_table(model)):
+        file = "outliers.csv" if "outliers.csv" in files else None
+        read.table(outliers, "Outliers and duplicates, which did not shape the fit.", file=file)
 
     _variance(page.section("Variance explained"), model)
     if model.n_factors_ or any(model.n_specific_.values()):
@@ -76,7 +82,20 @@ def write_study_report(
     if X is not None:
         if corrected is None:
             corrected = model.correct(X, study=study, covariates=covariates)
-        _samples(page.section("Samples"), model.normalise(X), corrected, model.scores_, study)
+        # An outlier would be all that the plots show.
+        usual = ~corrected.index.isin(model.dropped_samples_.index)
+        before = model.normalise(X).where(corrected.notna())
+        groups, section = study_labels(study, corrected.index)[usual], page.section("Samples")
+        scores = model.scores_.drop(index=model.dropped_samples_.index)
+        _samples(section, before[usual], corrected[usual], scores, groups)
+        if len(held_out := model.held_out_log_likelihood_.dropna()):
+            section.table(
+                held_out.nsmallest(10)
+                .rename("held-out log-likelihood")
+                .rename_axis("sample")
+                .to_frame(),
+                f"The samples least like the others. The median is {held_out.median():,.0f}.",
+            )
     if not model.coef_.empty:
         _effects(page.section("Covariate effects"), model, files)
     if validation is not None:
@@ -144,6 +163,10 @@ def _variance(section: Section, model: FactorRegression) -> None:
     table.insert(0, "own factors", list(model.n_specific_.values()))
     table.insert(0, "samples", model.study_sizes_)
     section.table(table)
+    if len(views := model.view_variance_explained_) > 1:
+        table = (100 * views).add_suffix(" (%)")
+        table.insert(0, "features", model.views_[model.loadings_.index].value_counts())
+        section.table(table, "The same for each assay. Above, all assays count alike.")
 
 
 def _loadings(section: Section, model: FactorRegression, files: Collection[str]) -> None:
@@ -171,9 +194,26 @@ def _loadings(section: Section, model: FactorRegression, files: Collection[str])
         return [", ".join(map(str, top.index[top > 0])) for top in tops]
 
     shares = model.factor_variance_.mul(model.study_sizes_, axis=0).sum() / model.study_sizes_.sum()
-    summary = {"variance (%)": 100 * shares, "features": included.sum()}
+    replication = model.factors_[: model.n_factors_].set_index("factor")["replication"]
+    summary = {"variance (%)": 100 * shares, "replication": replication, "features": included.sum()}
+    if len(views := model.view_factor_variance_) > 1:
+        summary |= {f"of {name} (%)": 100 * row for name, row in views.iterrows()}
     table = pd.DataFrame({**summary, "rise with it": names(1), "fall with it": names(-1)})
-    section.table(table.rename_axis("factor"), "Each shared factor, and its leading features.")
+    section.table(
+        table.rename_axis("factor"),
+        "Each shared factor, and its leading features. Replication is the correlation between its "
+        "loadings in two halves of the studies, or of the samples.",
+    )
+    if (model.strengths_ != 1).any(axis=None):
+        caption = (
+            "Each shared factor's strength in each study. It is blank where the study lacks it."
+        )
+        section.table(
+            model.strengths_.where(model.strengths_ > 0).T.rename_axis(
+                index="factor", columns=None
+            ),
+            caption,
+        )
     order = (-(scaled**2).sum(axis=1)).argsort(kind="stable")
     section.table(
         model.loadings_.where(included).iloc[order].rename_axis("feature"),
@@ -208,7 +248,8 @@ def _samples(
 
 
 def _effects(section: Section, model: FactorRegression, files: Collection[str]) -> None:
-    draws = [partial(plots.plot_covariate_effects, model, name) for name in model.coef_]
+    tested = model.covariate_effects_["covariate"].unique()
+    draws = [partial(plots.plot_covariate_effects, model, name) for name in tested]
     caption = (
         f"Each point is a feature; those in blue pass a false discovery rate of {plots.FDR:.0%}."
     )
@@ -224,6 +265,16 @@ def _effects(section: Section, model: FactorRegression, files: Collection[str]) 
         searchable=True,
         file="covariate_effects.csv" if "covariate_effects.csv" in files else None,
     )
+    if len(tests := model.covariate_tests_):
+        section.table(
+            tests.drop(columns="marginal_p_value")
+            .sort_values("p_value", kind="stable")
+            .rename(columns=_HEADINGS),
+            "F tests of whether a feature differs at all among a covariate's levels.",
+            index=False,
+            searchable=True,
+            file="covariate_tests.csv" if "covariate_tests.csv" in files else None,
+        )
 
 
 def _validation(section: Section, validation: Validation) -> None:

@@ -149,7 +149,9 @@ def plot_covariate_effects(
     ax = axes_or_new(ax)
     if model.coef_.empty:
         return _say("No covariates", ax)
-    covariate = _one_of(covariate, list(model.coef_.columns), "covariate")
+    covariate = _one_of(
+        covariate, list(model.covariate_effects_["covariate"].unique()), "covariate"
+    )
     effects = model.covariate_effects_[model.covariate_effects_["covariate"] == covariate]
     evidence = -np.log10(effects["p_value"].clip(lower=1e-300))
     found = effects["q_value"] < FDR

@@ -30,10 +30,13 @@ def findings(model: FactorRegression, validation: Validation | None = None) -> l
     several = len(model.studies_) > 1
     lines = [f"No factor {'is shared by the studies' if several else 'was found'}."]
     if model.n_factors_:
+        by_all = (model.strengths_ > 0).all().sum()
+        whom = "all studies" if by_all == model.n_factors_ else f"all studies ({by_all}) or by some"
         lines = [
-            f"{count(model.n_factors_, 'factor')}{', shared by all studies,' * several} "
+            f"{count(model.n_factors_, 'factor')}{f', shared by {whom},' * several} "
             f"explain{'s' * (model.n_factors_ == 1)} {shares['shared']:.0%} of the variance"
-            f"{' within them' * several}."
+            f"{' within them' * several}.",
+            *_replication(model),
         ]
     if own := {study: number for study, number in model.n_specific_.items() if number}:
         listed = ", ".join(f"{number} in {str(study)!r}" for study, number in list(own.items())[:6])
@@ -43,6 +46,11 @@ def findings(model: FactorRegression, validation: Validation | None = None) -> l
         )
     elif several:
         lines.append("No study has factors of its own.")
+    if len(views := model.view_variance_explained_) > 1:
+        listed = ", ".join(
+            f"{x:.0%} of {name!r}" for name, x in views[["shared", "specific"]].sum(axis=1).items()
+        )
+        lines.append(f"By assay, the factors explain {listed}.")
     if not model.coef_.empty:
         effects = model.covariate_effects_
         found = (effects["q_value"] < FDR).groupby(effects["covariate"], sort=False).sum()
@@ -52,6 +60,36 @@ def findings(model: FactorRegression, validation: Validation | None = None) -> l
             f"discovery rate of {FDR:.0%}: {listed}{', among others' * (len(found) > 6)}."
         )
     return lines + ([] if validation is None else _validated(validation))
+
+
+def _replication(model: FactorRegression) -> list[str]:
+    factors = model.factors_[: model.n_factors_]
+    if factors["replication"].isna().any():
+        return []
+    halves = (
+        "different studies" if factors["between_studies"].all() else "two halves of the samples"
+    )
+    if not (number := int(factors["replicates"].sum())):
+        return [f"None of them replicates in {halves}, so read none by itself."]
+    if number == len(factors):
+        return [f"{'It replicates' if number == 1 else 'All replicate'} in {halves}."]
+    return [
+        f"The first{f' {number} replicate' if number > 1 else ' replicates'} in {halves}, with "
+        f"{factors['variance'][:number].sum():.0%} of the variance. The others may be chance."
+    ]
+
+
+def outlier_table(model: FactorRegression) -> pd.DataFrame:
+    """A row for each sample, value and feature that did not shape the fit."""
+    rows = [("sample", name, "", why) for name, why in model.dropped_samples_.items()]
+    rows += [
+        ("value", sample, feature, f"{value:.6g} is far from all others")
+        for sample, feature, value in model.stray_values_.itertuples(index=False)
+    ]
+    rows += [
+        ("feature", "", name, f"it duplicates {x}") for name, x in model.duplicate_features_.items()
+    ]
+    return pd.DataFrame(rows, columns=["kind", "sample", "feature", "reason"]).set_index("kind")
 
 
 def _validated(validation: Validation) -> list[str]:

@@ -1,6 +1,9 @@
 """Study labels and covariates: matched to the samples, checked, and encoded as numbers."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import combinations, product
 from numbers import Real
 from typing import Any
 
@@ -51,22 +54,38 @@ def _in_order(values: Any, samples: pd.Index, what: str) -> Any:
 
 def study_labels(study: Any, samples: pd.Index, *, by_label: bool = True) -> pd.Series:
     """One label for each sample, from a vector, one label for all, or None for a single study."""
-    if isinstance(study, pd.DataFrame) and study.shape[1] == 1:
-        study = study.iloc[:, 0]
     if study is None or np.isscalar(study):
         return pd.Series(ONLY_STUDY if study is None else study, index=samples, name="study")
-    if isinstance(study, np.ndarray) and study.shape[1:] == (1,):
-        study = study[:, 0]
-    if getattr(study, "ndim", 1) != 1:
-        raise InputError("study must hold one label for each sample, in one column.")
-    match = match_rows if by_label and isinstance(study, pd.Series | dict) else _in_order
-    labels = match(pd.Series(study), samples, "study labels")
+    return _labels(study, samples, by_label, "study")
+
+
+def subject_codes(subject: Any, samples: pd.Index, *, by_label: bool = True) -> np.ndarray | None:
+    """A number for the person, animal or line that each sample comes from, or None."""
+    if subject is None:
+        return None
+    if np.isscalar(subject):
+        raise InputError(f"subject takes a label for each sample, such as sheet[{subject!r}].")
+    codes = distinct_labels(_labels(subject, samples, by_label, "subject"))[0]
+    if not codes.any():
+        raise InputError("All samples have the same subject. Leave subject out.")
+    return codes
+
+
+def _labels(given: Any, samples: pd.Index, by_label: bool, what: str) -> pd.Series:
+    if isinstance(given, pd.DataFrame) and given.shape[1] == 1:
+        given = given.iloc[:, 0]
+    if isinstance(given, np.ndarray) and given.shape[1:] == (1,):
+        given = given[:, 0]
+    if getattr(given, "ndim", 1) != 1:
+        raise InputError(f"{what} must hold one label for each sample, in one column.")
+    match = match_rows if by_label and isinstance(given, pd.Series | dict) else _in_order
+    labels = match(pd.Series(given), samples, f"{what} labels")
     if labels.array.isna().any():
         raise InputError(
-            f"Sample {name_some(samples[labels.isna()])} has no study label. "
+            f"Sample {name_some(samples[labels.isna()])} has no {what} label. "
             "Give it one, or leave the sample out."
         )
-    return labels.rename("study" if labels.name is None else labels.name)
+    return labels.rename(what if labels.name is None else labels.name)
 
 
 def looks_like_labels(values: Any) -> bool:
@@ -123,13 +142,25 @@ class Design:
 
     `levels` maps each covariate to None, if it is a number, a boolean or a date, or else to its
     levels. The first is the reference, and each other gets a 0/1 column named `covariate[level]`.
+    Each of `interactions` lists covariates, and adds the products of their columns, with names such
+    as `sex[male]:age`.
     """
 
     levels: dict[str, list[str] | None]
+    interactions: list[list[str]] = field(default_factory=list)
 
     @classmethod
-    def learn(cls, table: pd.DataFrame) -> "Design":
-        """Read the encoding off a table of covariates."""
+    def learn(
+        cls,
+        table: pd.DataFrame,
+        reference: Mapping[str, Any] | None = None,
+        interactions: str | Iterable[str] | None = (),
+    ) -> "Design":
+        """Read the encoding off a table of covariates.
+
+        Levels are sorted, or in a Categorical's order, but for one that `reference` puts first.
+        An interaction is written "sex:treatment". One of three covariates brings those of two.
+        """
         levels: dict[str, list[str] | None] = {}
         for name, column in table.items():
             if _whole(column).nunique() < 2:
@@ -147,25 +178,37 @@ class Design:
                     "is an identifier."
                 )
             levels[name] = found
-        return cls(levels)
+        return cls(_with_references(levels, reference), _read_interactions(interactions, levels))
+
+    @property
+    def terms(self) -> list[list[str]]:
+        """The covariates of each term: each alone, and then the interactions."""
+        return [[name] for name in self.levels] + self.interactions
 
     @property
     def columns(self) -> list[str]:
         """The name of each encoded column."""
-        return [
-            column
-            for name, levels in self.levels.items()
-            for column in ([name] if levels is None else [f"{name}[{x}]" for x in levels[1:]])
-        ]
+        return [column for term in self.terms for column in self._columns(term)]
 
     @property
     def sources(self) -> list[str]:
-        """The covariate behind each encoded column."""
-        return [
-            name
-            for name, levels in self.levels.items()
-            for _ in range(1 if levels is None else len(levels) - 1)
-        ]
+        """The covariate, or interaction, behind each encoded column."""
+        return [":".join(term) for term in self.terms for _ in self._columns(term)]
+
+    def involving(self, names: Iterable[str]) -> np.ndarray:
+        """Which encoded columns depend on any of these covariates, through interactions too."""
+        chosen = set(names)
+        found = [bool(chosen & set(term)) for term in self.terms for _ in self._columns(term)]
+        return np.array(found, dtype=bool)
+
+    def _columns(self, term: list[str]) -> list[str]:
+        each = (
+            [name]
+            if (levels := self.levels[name]) is None
+            else [f"{name}[{x}]" for x in levels[1:]]
+            for name in term
+        )
+        return [":".join(names) for names in product(*each)]
 
     def encode(self, table: pd.DataFrame) -> np.ndarray:
         """Samples x encoded columns, in the covariates' own units and with no intercept."""
@@ -174,26 +217,37 @@ class Design:
                 f"The model was fitted with covariate {name_some(absent)}. "
                 "Give it in covariates= for these samples too."
             )
-        parts = [np.empty((len(table), 0))]
+        parts = {}
         for name, levels in self.levels.items():
             column = _whole(table[name])
-            parts.append(_numbers(column) if levels is None else _indicators(column, levels))
-        return np.column_stack(parts)
+            parts[name] = _indicators(column, levels) if levels else _numbers(column)[:, None]
+        terms = (reduce(_products, (parts[name] for name in term)) for term in self.terms)
+        return np.hstack([np.empty((len(table), 0)), *terms])
 
     def check_confounding(self, encoded: np.ndarray, study: pd.Series | None = None) -> None:
         """Refuse a covariate that the study, or the other covariates, determine."""
         if not encoded.size:
             return
         codes = np.zeros(len(encoded), dtype=int) if study is None else distinct_labels(study)[0]
-        scaled = (encoded - encoded.mean(axis=0)) / encoded.std(axis=0)
+        deviations = encoded.std(axis=0)
+        scaled = (encoded - encoded.mean(axis=0)) / np.where(deviations > 0, deviations, 1)
         means = np.array([np.bincount(codes, column) for column in scaled.T]) / np.bincount(codes)
         within = scaled - means.T[codes]
         gram = within.T @ within / len(within)
-        sources = self.sources
+        sources, root = self.sources, np.zeros_like(gram)
         for k, name in enumerate(sources):
-            weights = np.linalg.solve(gram[:k, :k], gram[:k, k])
-            if gram[k, k] - weights @ gram[:k, k] > 1e-9:
+            # Cholesky's pivot is the variance that the earlier columns leave.
+            column = gram[k:, k] - root[k:, :k] @ root[k, :k]
+            if column[0] > 1e-9:
+                root[k:, k] = column / np.sqrt(column[0])
                 continue
+            if name not in self.levels:
+                raise InputError(
+                    f"Interaction {name!r} cannot be estimated: the studies and the other columns "
+                    f"determine {self.columns[k]}, as when a combination of levels has no sample. "
+                    "Leave the interaction out, or join the covariates into one."
+                )
+            weights = np.linalg.solve(gram[:k, :k], gram[:k, k])
             causes = [sources[i] for i in np.flatnonzero(np.abs(weights) > 1e-6)]
             causes = [cause for cause in dict.fromkeys(causes) if cause != name]
             if study is not None and (scaled[:, k] - scaled[:, :k] @ weights).std() > 1e-4:
@@ -203,6 +257,68 @@ class Design:
                 f"Covariate {name!r}{part} is fully determined by {name_some(causes)}, so "
                 f"their effects cannot be told apart. Leave {name!r} out of the covariates."
             )
+
+
+def _with_references(
+    levels: dict[str, list[str] | None], reference: Mapping[str, Any] | None
+) -> dict[str, list[str] | None]:
+    if reference is None:
+        return levels
+    if not isinstance(reference, Mapping):
+        raise InputError(
+            'reference maps covariates to levels, such as {"condition": "control"}, and is not '
+            f"{reference!r}."
+        )
+    levels = dict(levels)
+    for name, level in reference.items():
+        name, text = str(name), label_text(level)
+        if name not in levels:
+            raise InputError(
+                f"A reference level is given for {name!r}, but the covariates are "
+                f"{name_some(levels) or 'none'}."
+            )
+        if (known := levels[name]) is None:
+            raise InputError(
+                f"Covariate {name!r} is a number, and so has no reference level. If its values "
+                "are labels, give them as text."
+            )
+        if text not in known:
+            raise InputError(
+                f"Covariate {name!r} has no level {text!r} to be the reference. It has "
+                f"{name_some(known)}."
+            )
+        levels[name] = [text, *(other for other in known if other != text)]
+    return levels
+
+
+def _read_interactions(
+    texts: str | Iterable[str] | None, levels: Mapping[str, object]
+) -> list[list[str]]:
+    if not isinstance(texts, Iterable) or isinstance(texts, str):
+        texts = [] if texts is None else [texts]
+    found: dict[frozenset[str], list[str]] = {}
+    for text in texts:
+        names = [name.strip() for name in text.split(":")] if isinstance(text, str) else []
+        if len(set(names)) < max(len(names), 2):
+            raise InputError(
+                'An interaction joins different covariates with a colon, as in "sex:treatment". '
+                f"{text!r} does not."
+            )
+        if unknown := [name for name in names if name not in levels]:
+            raise InputError(
+                f"Interaction {text!r} names {name_some(unknown)}, but the covariates are "
+                f"{name_some(levels) or 'none'}."
+            )
+        for size in range(2, len(names) + 1):
+            for term in combinations(names, size):
+                found.setdefault(frozenset(term), list(term))
+    if taken := [name for term in found.values() if (name := ":".join(term)) in levels]:
+        raise InputError(f"Interaction {name_some(taken)} has a covariate's name. Rename that.")
+    return sorted(found.values(), key=len)
+
+
+def _products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return (first[:, :, None] * second[:, None]).reshape(len(first), -1)
 
 
 def _whole(column: pd.Series) -> pd.Series:

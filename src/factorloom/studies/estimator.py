@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from os import PathLike
 from typing import Any, ClassVar, Self
 
@@ -16,14 +17,17 @@ from sklearn.utils.validation import check_is_fitted
 from factorloom.blas import limit_blas
 from factorloom.errors import InputError, name_some
 from factorloom.studies import notes, prediction, storage
-from factorloom.studies.counts import TOO_SPARSE, CountScale
-from factorloom.studies.design import looks_like_labels
-from factorloom.studies.effects import effect_table
+from factorloom.studies.assays import Assays
+from factorloom.studies.design import Design, looks_like_labels, subject_codes
+from factorloom.studies.diagnostics import ALL_ONE_SAMPLE, Diagnostics
+from factorloom.studies.effects import effect_tables, read_contrasts
 from factorloom.studies.engine.priors import SPIKE_VARIANCE
-from factorloom.studies.engine.solve import solve
+from factorloom.studies.fitted import Fitted
+from factorloom.studies.gaussian import StudyGaussian
 from factorloom.studies.results import Results
 from factorloom.studies.samples import Samples
 from factorloom.studies.settings import check_choice, check_settings, engine_settings, rank_bounds
+from factorloom.studies.tested import observations
 from factorloom.studies.training import Training
 
 LARGE_TABLE = 5e6  # values
@@ -135,6 +139,12 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         prior: str = "nonlocal",
         likelihood: str = "auto",
         inference: str = "variational",
+        reference: Mapping[str, Any] | None = None,
+        contrasts: Sequence[str] = (),
+        interactions: Sequence[str] = (),
+        views: Any = None,
+        detection_limits: Any = "auto",
+        outliers: str = "auto",
         criterion: str = "bic",
         max_factors: int = 100,
         spike_variance: float = SPIKE_VARIANCE,
@@ -154,6 +164,12 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         self.prior = prior
         self.likelihood = likelihood
         self.inference = inference
+        self.reference = reference
+        self.contrasts = contrasts
+        self.interactions = interactions
+        self.views = views
+        self.detection_limits = detection_limits
+        self.outliers = outliers
         self.criterion = criterion
         self.max_factors = max_factors
         self.spike_variance = spike_variance
@@ -168,29 +184,33 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         self.max_iter = max_iter
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, *, study: Any = None, covariates: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        study: Any = None,
+        covariates: Any = None,
+        subject: Any = None,
+    ) -> Self:
         """Fit to a samples-by-features table.
 
         `study` holds a label for each sample, and `covariates` a row of numbers, booleans, dates
-        or text. Both are matched to a DataFrame by their index. `y` is for scikit-learn's
-        pipelines and is not used, so labels given there with no `study` are taken for a slip.
+        or text. `subject` labels repeated measures of one person or animal, for the tests. All are
+        matched to a DataFrame by their index. `y` is for scikit-learn's pipelines and is not used,
+        so labels given there with no `study` are taken for a slip.
         """
         check_settings(self)
         samples = Samples.read(X, study, covariates, least=3)
         if study is None and y is not None and looks_like_labels(y):
             _question_labels(y)
-        self._label_features(samples)
-        self.count_scale_, self.size_factors_ = CountScale.learn(samples, self.likelihood), None
-        if self.count_scale_ is not None:
-            depths = prediction.size_factors(self, samples)
-            self.size_factors_ = pd.Series(depths, samples.index, name="size_factor")
-            samples = self.count_scale_.normalised(samples, depths)
+        self.assays_ = Assays.learn(samples, self.views, self.likelihood, self._limits_setting())
         # On small products, threads that share a busy machine are many times slower than one.
         is_large = samples.values.size > LARGE_TABLE and len(samples.features) > 500
         with nullcontext() if is_large else limit_blas():
-            self._fit(samples)
+            self._fit(samples, subject_codes(subject, samples.index, by_label=samples.labelled))
         self.metadata_ = {}
-        suspicions = notes.input_notes(samples.values, samples.features)
+        suspicions = notes.input_notes(samples, self.assays_)
         self.notes_[:0] = suspicions
         for note in suspicions:
             warnings.warn(note, stacklevel=2)
@@ -198,28 +218,43 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
             warnings.warn(f"{self.notes_[-1]} Raise max_iter.", ConvergenceWarning, stacklevel=2)
         return self
 
-    def _fit(self, samples: Samples) -> None:
-        training, studies = Training.of(samples, self.likelihood_ == "counts"), list(samples.groups)
-        ranks = rank_bounds(self, training.data, studies)
+    def _limits_setting(self) -> Any:
+        """The papers' models have no detection limits."""
+        if self.inference == "variational":
+            return self.detection_limits
+        if not (self.detection_limits is None or isinstance(self.detection_limits, str)):
+            raise InputError('Values below a detection limit need inference="variational".')
+        return None
+
+    def _fit(self, samples: Samples, subjects: np.ndarray | None) -> None:
+        self.rescales_ = self.inference == "variational"
+        self.is_robust_ = self.rescales_ and self.outliers == "auto"
+        design = Design.learn(samples.covariates, self.reference, self.interactions)
+        contrasts = read_contrasts(self.contrasts, design)
+        training = Training.of(samples, self.assays_, design, self.is_robust_)
+        bounds = partial(rank_bounds, self, studies=list(samples.groups))
         seed = check_random_state(self.random_state).randint(2**31)
-        solution = solve(training.data, ranks, engine_settings(self), seed)
-        self._label_inputs(samples, training)
-        self._label_solution(training, solution)
-        levels = None
-        if self.likelihood_ == "counts":
-            levels = np.nanmean(samples.values, axis=0)[training.reasons == ""]
-        self.covariate_effects_, on_tests = effect_table(
-            self.coef_, training, solution, levels, plain=self.inference != "variational"
-        )
-        on_counts = notes.count_notes(self.size_factors_, self.dropped_features_)
-        dropped = self.dropped_features_.index[self.dropped_features_ != TOO_SPARSE]
-        self.notes_ = on_counts + notes.fit_notes(training.data, solution, studies, dropped)
-        self.test_notes_ = on_tests
-        self.scores_, likelihoods = prediction.condition(self, samples)
-        self.log_likelihood_ = float(likelihoods.sum())
+        fitted = Fitted.of(training, bounds, engine_settings(self), seed, self.is_robust_)
+        diagnostics = Diagnostics.of(fitted)
+        # Where their number is free, a column that one sample carries is no factor.
+        is_free = bounds(fitted.data).free & self.is_robust_
+        lone = is_free[fitted.solution.columns.owner + 1] & (diagnostics.carrier >= 0)
+        carriers = samples.index[np.unique(diagnostics.carrier[lone])]
+        if (useless := lone & (diagnostics.carried > ALL_ONE_SAMPLE)).any():
+            fitted, lone = fitted.take(np.flatnonzero(~useless)), lone[~useless]
+            diagnostics = Diagnostics.of(fitted)
+        self._label(fitted, diagnostics, lone)
+        tables = effect_tables(
+            observations(fitted, diagnostics, subjects), self.coef_.index, contrasts,
+            plain=self.inference != "variational", estimates=self.coef_.to_numpy(),
+        )  # fmt: skip
+        self.covariate_effects_, self.covariate_tests_ = tables.effects, tables.tests
+        self.test_notes_ = tables.notes
+        self.notes_ = notes.fit_notes(self, fitted, carriers)
 
     def _read(self, X: Any, study: Any, covariates: Any) -> Samples:
-        return prediction.normalised(self, self._read_as_given(X, study, covariates))
+        samples = self._read_as_given(X, study, covariates)
+        return self.assays_.normalised(samples)[0]
 
     def _read_as_given(self, X: Any, study: Any, covariates: Any) -> Samples:
         check_is_fitted(self)
@@ -227,13 +262,19 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         return Samples.read(X, study, covariates, least=1, names=list(self.design_.levels))
 
     def fit_transform(
-        self, X: Any, y: Any = None, *, study: Any = None, covariates: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        study: Any = None,
+        covariates: Any = None,
+        subject: Any = None,
     ) -> pd.DataFrame:
         """Fit, and return the training samples' scores on the shared factors.
 
         A pipeline passes its classes as `y`, so labels there earn only a line in `notes_`.
         """
-        self.fit(X, study=study, covariates=covariates)
+        self.fit(X, study=study, covariates=covariates, subject=subject)
         if study is None and y is not None and looks_like_labels(y):
             self.notes_.append(_LABELS_AS_Y)
         return self.scores_.copy()
@@ -246,7 +287,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         Here and in the other methods, features are matched by name and an absent one is missing.
         A study that the fit did not see has its mean and noise estimated from its rows in `X`.
         """
-        return prediction.condition(self, self._read(X, study, covariates), _is_bartlett(method))[0]
+        return prediction.scores(self, self._read(X, study, covariates), _is_bartlett(method))
 
     def specific_scores(
         self, X: Any, *, study: Any = None, covariates: Any = None, method: str = "regression"
@@ -257,25 +298,26 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
 
     def score_samples(self, X: Any, *, study: Any = None, covariates: Any = None) -> pd.Series:
         """The log-likelihood of each row's observed values, in the table's units."""
-        return prediction.condition(self, self._read(X, study, covariates))[1]
+        return prediction.log_likelihoods(self, self._read(X, study, covariates))
 
     def score(self, X: Any, y: Any = None, *, study: Any = None, covariates: Any = None) -> float:
         """The mean log-likelihood of the rows."""
         return float(self.score_samples(X, study=study, covariates=covariates).mean())
 
+    def _score_plausible(self, X: Any, *, study: Any, covariates: Any) -> pd.Series:
+        """Each row's log-likelihood without its stray values."""
+        return prediction.log_likelihoods(self, self._read(X, study, covariates), is_robust=True)
+
     def impute(self, X: Any, *, study: Any = None, covariates: Any = None) -> pd.DataFrame:
         """`X` with each missing value replaced by its expectation, given the rest of its row."""
         samples = self._read_as_given(X, study, covariates)
-        result = prediction.impute(self, prediction.normalised(self, samples))
-        if self.count_scale_ is not None:
-            result = self.count_scale_.as_given(result, prediction.size_factors(self, samples))
-            result = np.where(np.isnan(samples.values), result, samples.values)
+        result = prediction.impute(self, samples)
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
     def normalise(self, X: Any) -> pd.DataFrame:
         """`X` on the scale of the results: counts as log(1 + count / size factor)."""
         check_is_fitted(self)
-        samples = prediction.normalised(self, Samples.read(X, None, None, least=1))
+        samples = self.assays_.normalised(Samples.read(X, None, None, least=1))[0]
         return pd.DataFrame(samples.values, samples.index, samples.features)
 
     def correct(
@@ -301,13 +343,22 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         result = prediction.correct(self, samples, names, keep_specific, keep_noise)
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
-    def covariance(self, study: Any = None) -> pd.DataFrame:
-        """A study's covariance given the covariates, features x features."""
+    def study_loadings(self, study: Any = None) -> pd.DataFrame:
+        """The shared loadings as one study has them: with its departures, times its strengths."""
+        loadings = self._gaussian(study).loadings[: self.n_factors_].T
+        return pd.DataFrame(loadings, self.loadings_.index, self.loadings_.columns)
+
+    def _gaussian(self, study: Any) -> StudyGaussian:
         check_is_fitted(self)
         study = prediction.only_study(self) if study is None else study
         gaussian = prediction.study_gaussian(self, study)
         if gaussian is None:
             raise InputError(f"There is no study {study!r} among {name_some(self.studies_)}.")
+        return gaussian
+
+    def covariance(self, study: Any = None) -> pd.DataFrame:
+        """A study's covariance given the covariates, features x features."""
+        gaussian = self._gaussian(study)
         matrix = gaussian.loadings.T @ gaussian.loadings
         matrix[np.diag_indices_from(matrix)] += gaussian.noise
         return pd.DataFrame(matrix, self.loadings_.index, self.loadings_.index, copy=False)

@@ -17,7 +17,13 @@ from factorloom.blas import limit_blas
 from factorloom.errors import InputError
 from factorloom.progress import progress_bar
 from factorloom.studies import outcomes as outcome_tools
-from factorloom.studies.design import Design, covariate_table, distinct_labels, study_labels
+from factorloom.studies.design import (
+    Design,
+    covariate_table,
+    distinct_labels,
+    study_labels,
+    subject_codes,
+)
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.outcomes import Outcome
 from factorloom.threads import Mapper
@@ -34,26 +40,30 @@ class Cohort:
     encoded: np.ndarray
     codes: np.ndarray
     labelled: bool
+    subjects: np.ndarray | None
 
     def take(self, rows: np.ndarray | slice) -> dict[str, Any]:
         return {name: getattr(self, name).iloc[rows] for name in ("X", "study", "covariates")}
 
 
-def gather(X: Any, study: Any, covariates: Any) -> Cohort:
+def gather(X: Any, study: Any, covariates: Any, subject: Any) -> Cohort:
     table = pd.DataFrame(X)
     labelled = isinstance(X, pd.DataFrame)
     labels = study_labels(study, table.index, by_label=labelled)
     facts = covariate_table(covariates, table.index, by_label=labelled)
     design = Design.learn(facts)
     codes = distinct_labels(labels)[0]
-    return Cohort(table, labels, facts, design, design.encode(facts), codes, labelled)
+    subjects = subject_codes(subject, table.index, by_label=labelled)
+    return Cohort(table, labels, facts, design, design.encode(facts), codes, labelled, subjects)
 
 
 def assign_folds(
     samples: Cohort, outcomes: list[Outcome], folds: Any, repeats: int, rng: np.random.Generator
 ) -> tuple[list[np.ndarray], str]:
     """Each sample's fold in each repeat, and a sentence that says how they were made."""
-    n_samples = len(samples.X)
+    subjects = np.arange(len(samples.X)) if samples.subjects is None else samples.subjects
+    firsts = np.unique(subjects, return_index=True)[1]
+    n_samples, what = len(firsts), "samples" if samples.subjects is None else "subjects"
     if isinstance(folds, str) and folds == "study":
         if samples.codes.max() == 0:
             raise InputError("Leaving one study out needs at least two studies.")
@@ -70,22 +80,25 @@ def assign_folds(
         return [codes], f"The {len(labels)} given folds were each held out in turn."
     if not isinstance(folds, Integral) or not 2 <= int(folds) <= n_samples or repeats < 1:
         raise InputError(
-            f"folds must be 'study' or a number from 2 to the {n_samples:,} samples, and repeats "
+            f"folds must be 'study' or a number from 2 to the {n_samples:,} {what}, and repeats "
             f"at least 1, not {folds!r} and {repeats!r}."
         )
     # Dealing out samples sorted by study and event balances the folds, however small a study is.
-    keys = [*(outcome.event for outcome in outcomes[:1]), samples.codes]
+    keys = [*(outcome.event[firsts] for outcome in outcomes[:1]), samples.codes[firsts]]
     orders = (np.lexsort([rng.random(n_samples), *keys]) for _ in range(repeats))
     times = {1: "once", 2: "twice"}.get(repeats, f"{repeats} times")
     scheme = f"{folds} random folds, balanced by study, were drawn {times}."
-    return [np.argsort(order) % int(folds) for order in orders], scheme
+    scheme += " Each subject's samples stayed together." * (samples.subjects is not None)
+    return [np.argsort(order)[subjects] % int(folds) for order in orders], scheme
 
 
-def split_folds(samples: Cohort, folds: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def split_folds(
+    samples: Cohort, folds: np.ndarray, usable: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Training and test rows. A test row's levels must be known, and so must a lone row's study."""
     labels = [name for name, levels in samples.design.levels.items() if levels]
     for fold in np.unique(folds):
-        train, test = folds != fold, folds == fold
+        train, test = usable & (folds != fold), usable & (folds == fold)
         for _, column in samples.covariates[labels].items():
             test &= column.isin(column[train]).to_numpy()
         answerable = np.isin(samples.codes, samples.codes[train])
@@ -129,8 +142,8 @@ def cross_validate(
         notes.append(f"{len(refusals)} of {len(splits)} folds could not be used. {refusals[0]}")
     if never := np.isnan(next(iter(results.values()))[0]).all(axis=0).sum():
         notes.append(
-            f"{never:,} samples were never scored: their fold could not be used, or the training "
-            "samples lacked their study or their level of a covariate."
+            f"{never:,} samples were never scored: they are outliers, their fold could not be "
+            "used, or the training samples lacked their study or their level of a covariate."
         )
     if unconverged:
         notes.append(f"{unconverged} of the folds' fits stopped before they converged.")
@@ -180,7 +193,7 @@ def _held_out(
     test: np.ndarray,
 ) -> np.ndarray:
     new = samples.take(test)
-    values = [np.asarray(fit.score_samples(**new))]
+    values = [np.asarray(fit._score_plausible(**new))]
     if outcomes:
         scores = np.zeros((len(samples.X), fit.n_factors_))
         scores[train], scores[test] = fit.scores_, fit.transform(**new)

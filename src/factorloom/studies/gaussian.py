@@ -1,13 +1,30 @@
 """One study's fitted distribution, in the table's units, and what it says of rows."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import log_ndtr
 
+from factorloom.studies.censoring import censored_moments
 from factorloom.studies.engine import noise as noise_prior
 from factorloom.studies.engine.blocks import Block
 from factorloom.studies.engine.expectation import FactorPosterior, expect
 from factorloom.studies.engine.least_squares import row_chunks
+from factorloom.studies.outliers import FAR, implausible
+from factorloom.studies.units import common_units
+
+# A row with more than this share of far values is itself far off, and has no stray ones.
+MOST_STRAY = 0.1
+NEWTON_STEPS = 20
+
+
+class Conditional(NamedTuple):
+    """What a distribution makes of some rows."""
+
+    scores: np.ndarray  # rows x factors
+    log_likelihood: np.ndarray
+    noise: np.ndarray  # rows x features: its expectation, which is zero where a value is missing
 
 
 @dataclass(frozen=True)
@@ -18,37 +35,97 @@ class StudyGaussian:
     effects: np.ndarray  # covariates x features
     loadings: np.ndarray  # factors x features
     noise: np.ndarray  # features
+    limits: np.ndarray | None = None  # features: values at or under these are censored
+    unit: float = 1.0  # the study's unit over the usual one, which the fields above include
 
-    def residual(self, values: np.ndarray, covariates: np.ndarray) -> np.ndarray:
-        design = np.column_stack([np.ones(len(values)), covariates])
-        expected = np.dot(design, np.vstack([self.mean, self.effects]))
-        return np.subtract(values, expected, out=expected)
+    def expected(self, covariates: np.ndarray) -> np.ndarray:
+        design = np.column_stack([np.ones(len(covariates)), covariates])
+        return np.dot(design, np.vstack([self.mean, self.effects]))
 
     def condition(
-        self, residual: np.ndarray, bartlett: bool = False
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's factor scores and log-likelihood, from the values that are not missing."""
-        tau = 1 / self.noise
+        self, values: np.ndarray, covariates: np.ndarray, bartlett: bool = False
+    ) -> Conditional:
+        """From each row's values that are not missing. With censored ones, by Laplace's method."""
+        tau, expected = 1 / self.noise, self.expected(covariates)
         # Bartlett's scores are the limit of a flat prior on the factors.
         posterior = FactorPosterior(self.loadings, tau, ridge=1e-10 if bartlett else 1.0)
+        unseen = np.isnan(values)
+        i, j = np.nonzero([[]] if self.limits is None else values <= self.limits)
+        unseen[i, j] = True
+        room = expected[i, j] if self.limits is None else self.limits[j] - expected[i, j]
+        residual, weights = np.subtract(values, expected, out=expected), None
+        if unseen.any():
+            residual[unseen], weights = 0, 1.0 - unseen
+        # A censored value acts as one of precision w at m + u / w, its score over its information.
+        deviation, fitted = np.sqrt(self.noise[j]), np.zeros(len(i))
+        for _ in range(NEWTON_STEPS):
+            if weights is not None:
+                score, weights[i, j] = censored_moments(fitted, deviation, room)
+                residual[i, j] = score + weights[i, j] * fitted
+            scores, _, _, log_det = posterior(residual, weights)
+            signal = scores.T @ self.loadings
+            before, fitted = fitted, signal[i, j]
+            if (np.abs(fitted - before) < 1e-3 * deviation).all():
+                break
+        noise = np.subtract(residual, signal, out=residual)
         constants = np.log(2 * np.pi * self.noise)
-        missing = np.isnan(residual)
-        observed = 1.0 - missing if missing.any() else None
-        if observed is not None:
-            residual = np.where(missing, 0.0, residual)
-        scores, projected, _, log_det = posterior(residual, observed)
-        distance = np.einsum("ij,ij,j->i", residual, residual, tau) - (scores * projected).sum(0)
-        constant = constants.sum() if observed is None else observed @ constants
-        return scores.T, (log_det - distance - constant) / 2
+        if weights is not None:
+            noise[unseen] = 0
+        distance = np.einsum("ij,ij,j->i", noise, noise, tau) + np.vecdot(scores.T, scores.T)
+        constant = constants.sum() if weights is None else ~unseen @ constants
+        below = np.bincount(i, log_ndtr((room - fitted) / deviation), len(values))
+        noise[i, j] = censored_moments(fitted, deviation, room)[0]
+        return Conditional(scores.T, (log_det - distance - constant) / 2 + below, noise)
+
+    def strays(self, values: np.ndarray, covariates: np.ndarray) -> np.ndarray:
+        """Values that are far both from the mean and from what the rest of their row predicts."""
+        variance = self.noise + np.einsum("kj,kj->j", self.loadings, self.loadings)
+        residual = values - self.expected(covariates)
+        far = np.abs(residual) > FAR * np.sqrt(variance)
+        if self.limits is not None:
+            far &= values > self.limits
+        rows = np.flatnonzero(far.any(axis=1))
+        if len(rows):
+            deviation = np.sqrt(variance)
+            usual = (self.mean - FAR / 2 * deviation).min(), (self.mean + FAR / 2 * deviation).max()
+            far[rows] &= implausible(values[rows], residual[rows] / deviation, *usual)
+            rest = self.condition(np.where(far[rows], np.nan, values[rows]), covariates[rows])
+            left = np.abs(residual[rows] - rest.scores @ self.loadings)
+            far[rows] &= left > np.abs(residual[rows]) / 2
+            far[far.sum(axis=1) > max(MOST_STRAY * len(variance), 1)] = False
+        return far
 
     def adapted(
-        self, values: np.ndarray, covariates: np.ndarray, pull: float, max_passes: int = 20
+        self, values: np.ndarray, covariates: np.ndarray, pull: float, rescales: bool
     ) -> "StudyGaussian":
         """This distribution with the mean and noise of an unseen study, the loadings held still.
 
-        The noise is shrunk towards this one's, times a level that the rows set.
+        If it `rescales`, the study may also turn out to be in another unit.
         """
-        residual = self.residual(values, covariates)
+        found = self._with_own_noise(values, covariates, pull)
+        if not rescales or not len(self.loadings):
+            return found
+        scores, power = found.condition(values, covariates, bartlett=True).scores, self.loadings**2
+        errors = np.linalg.pinv(self.loadings / found.noise @ self.loadings.T).diagonal()
+        signal = np.average((scores**2).mean(axis=0) - errors, weights=power @ (1 / self.noise))
+        levels = np.sqrt([[max(signal, 1e-12)], [np.median(found.noise / self.noise)]])
+        if common_units(*levels)[0] == 1:
+            return found
+        # The study's own factors count as noise here, so the more cautious of the two is taken.
+        unit = float(levels.flat[abs(np.log(levels)).argmin()])
+        scaled = replace(
+            self, effects=self.effects * unit, loadings=self.loadings * unit, unit=unit,
+            noise=self.noise * unit**2,
+        )  # fmt: skip
+        return scaled._with_own_noise(values, covariates, pull)
+
+    def _with_own_noise(
+        self, values: np.ndarray, covariates: np.ndarray, pull: float, max_passes: int = 20
+    ) -> "StudyGaussian":
+        """The noise is shrunk towards this distribution's, times a level that the rows set."""
+        if self.limits is not None:
+            values = np.maximum(values, self.limits)
+        residual = values - self.expected(covariates)
         missing = np.isnan(residual)
         counts = (~missing).sum(axis=0)
         shift = np.nansum(residual, axis=0) / counts.clip(1)

@@ -1,19 +1,26 @@
 """What a user should know of a table, and of its fit, before reading the results."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import name_some
-from factorloom.studies.counts import TOO_SPARSE
-from factorloom.studies.engine.blocks import Data
-from factorloom.studies.engine.solve import Solution
+from factorloom.studies.assays import Assays
 from factorloom.studies.engine.state import SHARED
+from factorloom.studies.fitted import Fitted
+from factorloom.studies.results import Results
+from factorloom.studies.samples import Samples
+from factorloom.studies.scales import TOO_SPARSE
+
+MOST_NAMED = 10
 
 
-def input_notes(values: np.ndarray, features: pd.Index) -> list[str]:
-    """What looks amiss in the table itself, judged from a spread of its rows."""
+def input_notes(samples: Samples, assays: Assays) -> list[str]:
+    """What looks amiss in the features that are fitted as they are, from a spread of the rows."""
+    plain = np.array([scale is None for scale in assays.scales])[assays.codes]
+    if not plain.any():
+        return []
+    values = samples.values if plain.all() else samples.values[:, plain]
+    features = samples.features[plain]
     rows = values[:: max(values.size // 50_000, 1)] if len(values) > 40 else values
     rows = rows if len(rows) >= 20 else values[:: max(len(values) // 20, 1)]
     notes = []
@@ -45,26 +52,74 @@ def input_notes(values: np.ndarray, features: pd.Index) -> list[str]:
     return notes
 
 
-def count_notes(size_factors: pd.Series | None, dropped: pd.Series) -> list[str]:
-    if size_factors is None:
-        return []
-    notes = [
-        "The values were taken for sequencing counts, and all results are on the scale of "
-        f"log(1 + count / size factor). The size factors run from {size_factors.min():.2g} to "
-        f"{size_factors.max():.2g}."
-    ]
-    if n_sparse := (dropped == TOO_SPARSE).sum():
+def fit_notes(model: Results, fitted: Fitted, carriers: pd.Index) -> list[str]:
+    """`carriers` are the samples that each made a factor by themselves."""
+    return _on_scales(model, fitted) + _on_outliers(model, carriers) + _on_the_fit(model, fitted)
+
+
+def _on_scales(model: Results, fitted: Fitted) -> list[str]:
+    assays, training, notes = model.assays_, fitted.training, []
+    for view, (name, scale) in enumerate(zip(assays.names, assays.scales, strict=True)):
+        values = "The values" if len(assays.names) == 1 else f"The values of {name!r}"
+        if (depths := training.size_factors.get(view)) is not None:
+            notes.append(
+                f"{values} were taken for sequencing counts, and all results are on the scale of "
+                f"log(1 + count / size factor). The size factors run from {depths.min():.2g} to "
+                f"{depths.max():.2g}."
+            )
+        elif scale:
+            notes.append(
+                f"{values} were taken for raw intensities, and all results are on the scale of "
+                "log(1 + x)."
+            )
+    if n_sparse := np.count_nonzero(training.reasons == TOO_SPARSE):
         notes.append(f"{n_sparse:,} gene(s) have too few counts to fit, and were set aside.")
-    return notes
-
-
-def fit_notes(data: Data, solution: Solution, studies: list[Any], dropped: pd.Index) -> list[str]:
-    notes = []
-    if len(dropped):
+    if assays.limits is not None:
+        censored = (training.samples.values <= assays.limits).sum(axis=0)
+        notes.append(
+            f"{censored.sum():,} value(s) of {np.count_nonzero(censored):,} feature(s) were taken "
+            "to lie below a detection limit, and not to be measurements."
+        )
+    if len(dropped := model.features_[~np.isin(training.reasons, ["", TOO_SPARSE])]):
         notes.append(
             f"{len(dropped):,} feature(s) were set aside, as they do not vary or have too "
             f"few values: {name_some(dropped)}."
         )
+    return notes
+
+
+def _on_outliers(model: Results, carriers: pd.Index) -> list[str]:
+    notes = []
+    if len(dropped := model.dropped_samples_):
+        named = "; ".join(f"{str(name)!r} ({why})" for name, why in dropped[:MOST_NAMED].items())
+        notes.append(
+            f"{len(dropped):,} sample(s) were left out of the fit and the tests, as outliers: "
+            f"{named}{'; and others' * (len(dropped) > MOST_NAMED)}."
+        )
+    if len(strays := model.stray_values_):
+        named = "; ".join(
+            f"{value:.6g} for {str(feature)!r} in {str(sample)!r}"
+            for sample, feature, value in strays[:3].itertuples(index=False)
+        )
+        notes.append(
+            f"{len(strays):,} stray value(s) lie far from all others, and were taken as missing: "
+            f"{named}{'; and others' * (len(strays) > 3)}."
+        )
+    if len(copies := model.duplicate_features_):
+        notes.append(
+            f"{len(copies):,} feature(s) are duplicates, and share the loadings of the feature "
+            f"that they copy: {name_some(copies.index)}, of {name_some(copies)}."
+        )
+    if len(carriers):
+        notes.append(
+            f"The unusual sample(s) {name_some(carriers, MOST_NAMED)} each made a factor alone, "
+            "which is no factor and counts as noise."
+        )
+    return notes
+
+
+def _on_the_fit(model: Results, fitted: Fitted) -> list[str]:
+    data, solution, studies, notes = fitted.data, fitted.solution, model.studies_, []
     names = np.array(studies, dtype=object)
     if solution.pooled.any():
         notes.append(
@@ -81,16 +136,21 @@ def fit_notes(data: Data, solution: Solution, studies: list[Any], dropped: pd.In
             f"{unmeasured.sum():,} feature(s) are missing or constant throughout a study "
             f"({name_some(names[~data.measured.all(axis=1)])}). They were fitted on the others."
         )
-    if not len(solution.owner):
+    if not len(solution.columns):
         notes.append("No factor was kept: the model is a regression with independent noise.")
-    if not _split_is_identified(data, solution):
+    if not _split_is_identified(fitted):
         notes.append(
             "The split between shared and study-specific factors is not identified: their "
             "loadings overlap, or the features are too few for so many factors. Each study's "
             "covariance is unaffected."
         )
-    levels = np.sqrt(np.median(solution.noise / data.scale**2, axis=1))
-    if (ratio := levels.max() / levels.min()) > 3:
+    for study in np.flatnonzero(fitted.units != 1)[:MOST_NAMED]:
+        notes.append(
+            f"Study {str(names[study])!r} seems to be in other units: its factors and its noise "
+            f"are both {fitted.units[study]:.3g} times the usual ones. The model allows for that."
+        )
+    levels = np.sqrt(np.median(solution.noise, axis=1))
+    if not model.rescales_ and (ratio := levels.max() / levels.min()) > 3:
         notes.append(
             f"The noise of study {str(names[levels.argmax()])!r} is {ratio:,.0f} times that of "
             f"{str(names[levels.argmin()])!r}. Shared loadings have one size in all studies, so "
@@ -101,9 +161,13 @@ def fit_notes(data: Data, solution: Solution, studies: list[Any], dropped: pd.In
     return notes
 
 
-def _split_is_identified(data: Data, solution: Solution) -> bool:
+def _split_is_identified(fitted: Fitted) -> bool:
     """Whether no direction lies in every study's own columns, nor one of those among the shared."""
-    owner, loadings = solution.owner, solution.loadings / data.scale
+    data, owner, loadings = (
+        fitted.data,
+        fitted.solution.columns.owner,
+        fitted.solution.columns.loadings,
+    )
     if (owner == SHARED).all():
         return True
     if len(data.sizes) == 1 or (len(owner) > data.n_features and len(data.sizes) < 4):

@@ -1,7 +1,7 @@
 """Applying a fitted model to a table, a study and a chunk of rows at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,8 @@ from factorloom.errors import InputError, name_some
 from factorloom.studies.design import label_text
 from factorloom.studies.engine.blocks import TINY_STUDY
 from factorloom.studies.engine.least_squares import row_chunks
-from factorloom.studies.gaussian import StudyGaussian
+from factorloom.studies.gaussian import Conditional, StudyGaussian
+from factorloom.studies.outliers import find_outliers
 from factorloom.studies.results import Results, factor_table
 from factorloom.studies.samples import Samples
 
@@ -28,8 +29,9 @@ def only_study(model: Results) -> Any:
 def _feature_positions(model: Results, samples: Samples) -> np.ndarray:
     """Where each fitted feature is among the samples' columns, or -1."""
     fitted = model.loadings_.index
-    positions = _locate(model, samples, fitted)
-    if (positions < 0).mean() > 0.5:
+    positions = model.assays_.locate(samples, fitted)
+    views = model.assays_.codes[model.features_.get_indexer(fitted)]
+    if not (np.bincount(views, positions >= 0) >= np.bincount(views).clip(1) / 2).any():
         raise InputError(
             f"The table lacks {(positions < 0).sum():,} of the model's {len(fitted):,} "
             f"features, such as {name_some(fitted[positions < 0], 3)}. Check its column "
@@ -38,113 +40,157 @@ def _feature_positions(model: Results, samples: Samples) -> np.ndarray:
     return positions
 
 
-def _locate(model: Results, samples: Samples, features: pd.Index) -> np.ndarray:
-    if samples.labelled and model.labelled_:
-        return samples.positions(features)
-    if len(samples.features) != model.n_features_in_:
-        raise InputError(
-            f"X has {len(samples.features)} features, but FactorRegression is expecting "
-            f"{model.n_features_in_} features as input."
-        )
-    return model.features_.get_indexer(features)
-
-
-def size_factors(model: Results, samples: Samples) -> np.ndarray:
-    assert model.count_scale_ is not None
-    positions = _locate(model, samples, model.count_scale_.reference.index)
-    return model.count_scale_.size_factors(samples, positions)
-
-
-def normalised(model: Results, samples: Samples) -> Samples:
-    """The samples on the scale that the model was fitted on."""
-    if model.count_scale_ is None:
-        return samples
-    return model.count_scale_.normalised(samples, size_factors(model, samples))
-
-
 def _study_numbers(model: Results) -> dict[str, int]:
     return {label_text(label): number for number, label in enumerate(model.studies_)}
 
 
-def study_gaussian(model: Results, study: Any) -> StudyGaussian | None:
-    if (s := _study_numbers(model).get(label_text(study))) is None:
-        return None
-    own = model.specific_loadings_[model.studies_[s]]
+def _limits(model: Results) -> np.ndarray | None:
+    limits = model.assays_.limits
+    return None if limits is None else limits[model.features_.get_indexer(model.loadings_.index)]
+
+
+def shared_loadings(model: Results, s: int) -> np.ndarray:
+    """Features x shared factors, as study number s has them."""
+    loadings = model.loadings_.to_numpy()
+    if model.departures_:
+        departures, loadings = model.departures_[model.studies_[s]], loadings.copy()
+        loadings[:, model.loadings_.columns.get_indexer(departures.columns)] += (
+            departures.to_numpy()
+        )
+    return loadings * model.strengths_.to_numpy()[s]
+
+
+def _known_study(model: Results, s: int) -> StudyGaussian:
+    study, unit = model.studies_[s], model.units_.iloc[s]
+    loadings = [shared_loadings(model, s), model.specific_loadings_[study].to_numpy()]
+    noise = model.noise_variance_.to_numpy()[:, s].copy()
+    if model.noise_loadings_:
+        loadings.append(model.noise_loadings_[study].to_numpy())
+        noise -= (loadings[-1] ** 2).sum(axis=1)
     return StudyGaussian(
         model.study_means_.to_numpy()[:, s].copy(),
-        model.coef_.to_numpy().T.copy(),
-        np.vstack([model.loadings_.to_numpy().T, own.to_numpy().T]).copy(),
-        model.noise_variance_.to_numpy()[:, s].copy(),
+        np.ascontiguousarray(model.coef_.to_numpy().T * unit),
+        np.hstack(loadings).T.copy(),
+        noise,
+        _limits(model),
+        unit,
     )
+
+
+def study_gaussian(model: Results, study: Any) -> StudyGaussian | None:
+    s = _study_numbers(model).get(label_text(study))
+    return None if s is None else _known_study(model, s)
 
 
 def _average_study(model: Results) -> StudyGaussian:
-    """The average study, with no factors of its own."""
+    """The average study, in the usual unit and with no factors of its own."""
     weights = model.study_sizes_.to_numpy() / model.study_sizes_.sum()
+    units = model.units_.to_numpy()
+    in_usual_unit = weights * (units == 1)
     return StudyGaussian(
-        model.study_means_.to_numpy() @ weights,
+        model.study_means_.to_numpy() @ in_usual_unit / in_usual_unit.sum(),
         model.coef_.to_numpy().T.copy(),
         model.loadings_.to_numpy().T.copy(),
-        model.noise_variance_.to_numpy() @ weights,
+        model.noise_variance_.to_numpy() @ (weights / units**2),
+        _limits(model),
     )
 
 
-def _parts(
-    model: Results, samples: Samples
-) -> Iterator[tuple[Any, np.ndarray, StudyGaussian, np.ndarray, np.ndarray]]:
-    """Chunks of one study's rows: label, row numbers, distribution, values and covariates."""
-    positions = _feature_positions(model, samples)
+class _Part(NamedTuple):
+    """A chunk of one study's rows."""
+
+    label: Any
+    number: int | None  # of the study, if the fit saw it
+    rows: np.ndarray
+    gaussian: StudyGaussian
+    values: np.ndarray  # with stray ones missing
+    encoded: np.ndarray
+
+    def condition(self, bartlett: bool = False) -> Conditional:
+        return self.gaussian.condition(self.values, self.encoded, bartlett)
+
+
+def _parts(model: Results, samples: Samples, is_robust: bool = True) -> Iterator[_Part]:
+    positions, known = _feature_positions(model, samples), _study_numbers(model)
     encoded = model.design_.encode(samples.covariates)
     for label, rows in samples.groups.items():
-        gaussian = study_gaussian(model, label)
-        if gaussian is None:
-            if len(rows) <= TINY_STUDY:
-                raise InputError(
-                    f"Study {str(label)!r} was not in the fit ({name_some(model.studies_)}), "
-                    f"and {len(rows)} sample(s) are too few to estimate its mean and noise. "
-                    f"Give at least {TINY_STUDY + 1} together, or use a known study's label."
-                )
-            values = samples.take(rows, positions)
-            gaussian = _average_study(model).adapted(values, encoded[rows], model.noise_shrinkage_)
+        if (s := known.get(label_text(label))) is None:
+            gaussian = _unseen_study(model, label, samples.take(rows, positions), encoded[rows])
+        else:
+            gaussian = _known_study(model, s)
         for chunk in row_chunks(len(rows), len(positions)):
             part = rows[chunk]
-            yield label, part, gaussian, samples.take(part, positions), encoded[part]
+            values = samples.take(part, positions)
+            if is_robust and model.is_robust_:
+                values[gaussian.strays(values, encoded[part])] = np.nan
+            yield _Part(label, s, part, gaussian, values, encoded[part])
 
 
-def condition(
-    model: Results, samples: Samples, bartlett: bool = False
-) -> tuple[pd.DataFrame, pd.Series]:
-    """Each row's scores on the shared factors, and its log-likelihood."""
+def _unseen_study(
+    model: Results, label: Any, values: np.ndarray, encoded: np.ndarray
+) -> StudyGaussian:
+    if len(values) <= TINY_STUDY:
+        raise InputError(
+            f"Study {str(label)!r} was not in the fit ({name_some(model.studies_)}), "
+            f"and {len(values)} sample(s) are too few to estimate its mean and noise. "
+            f"Give at least {TINY_STUDY + 1} together, or use a known study's label."
+        )
+    average = _average_study(model)
+    if model.is_robust_:
+        censored = None if average.limits is None else values <= average.limits
+        found = find_outliers(values, [np.arange(len(values))], encoded, censored)
+        values[found.stray_values] = np.nan
+        values, encoded = (np.delete(x, list(found.bad_samples), 0) for x in (values, encoded))
+    rescales = model.rescales_ and average.limits is None and not any(model.assays_.scales)
+    return average.adapted(values, encoded, model.noise_shrinkage_, rescales)
+
+
+def scores(model: Results, samples: Samples, bartlett: bool) -> pd.DataFrame:
+    """Each row's scores on the shared factors."""
     shared = np.empty((len(samples.index), model.n_factors_))
-    likelihoods = np.empty(len(shared))
-    for _, rows, gaussian, values, encoded in _parts(model, samples):
-        residual = gaussian.residual(values, encoded)
-        scores, likelihoods[rows] = gaussian.condition(residual, bartlett)
-        shared[rows] = scores[:, : model.n_factors_]
-    named = pd.Series(likelihoods, samples.index, name="log_likelihood")
-    return factor_table(shared, samples.index), named
+    for part in _parts(model, samples):
+        shared[part.rows] = part.condition(bartlett).scores[:, : model.n_factors_]
+    return factor_table(shared, samples.index)
+
+
+def log_likelihoods(model: Results, samples: Samples, is_robust: bool = False) -> pd.Series:
+    """Of all of each row's values or, if it `is_robust`, of those that are not stray."""
+    found = np.empty(len(samples.index))
+    for part in _parts(model, samples, is_robust):
+        found[part.rows] = part.condition().log_likelihood
+    return pd.Series(found, samples.index, name="log_likelihood")
 
 
 def specific_scores(model: Results, samples: Samples, bartlett: bool) -> dict[Any, pd.DataFrame]:
     found: dict[Any, list[pd.DataFrame]] = {}
-    for label, rows, gaussian, values, encoded in _parts(model, samples):
-        scores, _ = gaussian.condition(gaussian.residual(values, encoded), bartlett)
-        own = factor_table(scores[:, model.n_factors_ :], samples.index[rows])
-        found.setdefault(label, []).append(own)
+    for part in _parts(model, samples):
+        count = 0 if part.number is None else model.n_specific_[model.studies_[part.number]]
+        own = part.condition(bartlett).scores[:, model.n_factors_ :][:, :count]
+        found.setdefault(part.label, []).append(factor_table(own, samples.index[part.rows]))
     return {label: pd.concat(chunks) for label, chunks in found.items()}
 
 
-def impute(model: Results, samples: Samples) -> np.ndarray:
+def impute(model: Results, given: Samples) -> np.ndarray:
+    """From samples as given, and on their scale."""
+    samples, size_factors = model.assays_.normalised(given)
     result, positions = samples.values.astype(float), _feature_positions(model, samples)
-    present = positions >= 0
-    for _, rows, gaussian, values, encoded in _parts(model, samples):
-        scores, _ = gaussian.condition(gaussian.residual(values, encoded))
-        expected = gaussian.mean + encoded @ gaussian.effects + scores @ gaussian.loadings
-        filled = np.where(np.isnan(values), expected, values)
-        result[np.ix_(rows, positions[present])] = filled[:, present]
+    present, unseen = positions >= 0, np.isnan(samples.values)
+    for part in _parts(model, samples):
+        gaussian, found = part.gaussian, part.condition()
+        cells = np.ix_(part.rows, positions[present])
+        filled = gaussian.expected(part.encoded) + found.scores @ gaussian.loadings + found.noise
+        if gaussian.limits is not None:
+            censored = part.values <= gaussian.limits
+            unseen[cells] |= censored[:, present]
+            np.maximum(filled, 0, out=filled, where=censored & (gaussian.limits > 0))
+        result[cells] = filled[:, present]
     for cells, means, _ in _dropped_features(model, samples):
-        result[cells] = np.where(np.isnan(result[cells]), means, result[cells])
-    return result
+        result[cells] = means
+    for view, scale, own in model.assays_.log_views(samples):
+        result[:, own] = scale.as_given(
+            result[:, own], size_factors.get(view, np.ones(len(result)))
+        )
+    return np.where(unseen, result, given.values)
 
 
 def correct(
@@ -160,25 +206,35 @@ def correct(
             f"Cannot remove {name_some(unknown)}: the model's covariates are "
             f"{name_some(model.design_.levels) or 'none'}."
         )
-    removed = np.isin(sources, remove) | np.isin(columns, remove)
+    removed = np.isin(sources, remove) | np.isin(columns, remove) | model.design_.involving(remove)
     average, kept = _average_study(model), slice(None if keep_specific else model.n_factors_)
     result, positions = samples.values.astype(float), _feature_positions(model, samples)
     present = positions >= 0
-    known = _study_numbers(model)
-    for label, rows, gaussian, values, encoded in _parts(model, samples):
-        rebuilt = gaussian.residual(values, encoded)
-        scores, _ = gaussian.condition(rebuilt)
-        rebuilt -= scores @ gaussian.loadings
+    if (limits := model.assays_.limits) is not None:
+        # In a feature that was set aside, the limit is the best guess at a censored value.
+        places = model.assays_.locate(samples, model.features_)
+        result[:, places[places >= 0]] = np.maximum(result[:, places], limits)[:, places >= 0]
+    for part in _parts(model, samples):
+        gaussian, (factors, _, rebuilt) = part.gaussian, part.condition()
         if not keep_noise:
-            rebuilt *= np.sqrt(average.noise / gaussian.noise)
-        rebuilt += scores[:, kept] @ gaussian.loadings[kept] + average.mean
-        if (study := known.get(label_text(label))) is not None:
-            rebuilt += gaussian.mean - model.removed_means_.to_numpy()[:, study]
-        rebuilt += np.where(removed, model.covariate_means_, encoded) @ gaussian.effects
-        result[np.ix_(rows, positions[present])] = rebuilt[:, present]
+            noise = (
+                gaussian.noise
+                if part.number is None
+                else model.noise_variance_.to_numpy()[:, part.number]
+            )
+            rebuilt *= np.sqrt(average.noise / noise) * gaussian.unit
+        rebuilt += factors[:, kept] @ gaussian.loadings[kept]
+        if part.number is not None:
+            rebuilt += gaussian.mean - model.removed_means_.to_numpy()[:, part.number]
+        rebuilt /= gaussian.unit
+        rebuilt += average.expected(np.where(removed, model.covariate_means_, part.encoded))
+        rebuilt[np.isnan(part.values)] = np.nan
+        result[np.ix_(part.rows, positions[present])] = rebuilt[:, present]
     for cells, means, overall in _dropped_features(model, samples):
         result[cells] += np.nan_to_num(overall - means)
-    return result if model.count_scale_ is None else result.clip(0)
+    for _, _, own in model.assays_.log_views(samples):
+        result[:, own] = result[:, own].clip(0)
+    return result
 
 
 def _dropped_features(
@@ -188,7 +244,7 @@ def _dropped_features(
     its means, and the overall ones."""
     if model.dropped_means_.empty:
         return
-    positions = _locate(model, samples, model.dropped_means_.index)
+    positions = model.assays_.locate(samples, model.dropped_means_.index)
     table, positions = model.dropped_means_[positions >= 0], positions[positions >= 0]
     # Measured from the lowest mean, a constant comes back exactly.
     lowest = table.min(axis=1)

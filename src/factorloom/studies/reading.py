@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
@@ -34,7 +35,8 @@ def read_for_model(
         covariates=list(levels),
         categorical=[name for name, known in levels.items() if known],
         features=model.features_,
-        log=saved.get("log", False) if log is None else log,
+        log=(logs := saved.get("log", False) if log is None else log),
+        limits=_limits_as_typed(model, logs),
         **options,
     )
     if data.covariates is not None:
@@ -59,3 +61,15 @@ def read_for_model(
     if len(absent := model.loadings_.index.map(str).difference(data.X.columns)):
         data.warnings.append(f"Features of the model that count as missing: {name_some(absent)}.")
     return data
+
+
+def _limits_as_typed(model: FactorRegression, logs: bool) -> pd.Series | None:
+    """The model's detection limits, in the units of a table that the reader `logs` or not."""
+    limits = model.detection_limits_
+    if limits.empty:
+        return None
+    is_scaled = np.array([scale is not None for scale in model.assays_.scales])[model.assays_.codes]
+    limits = limits.mask(
+        is_scaled[model.features_.get_indexer(limits.index)], np.expm1(limits.clip(upper=700))
+    )
+    return (np.expm1(limits) if logs else limits).rename(index=str)

@@ -1,4 +1,4 @@
-"""What a fitted FactorRegression holds: the engine's solution, labelled."""
+"""What a fitted FactorRegression holds: the engine's solution, ordered and labelled."""
 
 from functools import cache
 from typing import Any
@@ -7,90 +7,210 @@ import numpy as np
 import pandas as pd
 
 from factorloom.studies import summaries
-from factorloom.studies.counts import CountScale
+from factorloom.studies.assays import Assays
 from factorloom.studies.design import Design
-from factorloom.studies.engine.solve import Solution
+from factorloom.studies.diagnostics import REPLICATES, Diagnostics
 from factorloom.studies.engine.state import SHARED
-from factorloom.studies.samples import Samples
+from factorloom.studies.fitted import Fitted
 from factorloom.studies.study_means import shrunk_means
-from factorloom.studies.training import Training
 
 
 class Results:
     """The attributes that `fit` sets. FactorRegression's docstring describes them."""
 
-    scores_: pd.DataFrame
-    count_scale_: CountScale | None
-    size_factors_: pd.Series | None
+    assays_: Assays
     covariate_effects_: pd.DataFrame
-    log_likelihood_: float
+    covariate_tests_: pd.DataFrame
     notes_: list[str]
     test_notes_: list[str]
     metadata_: dict[str, Any]
+    is_robust_: bool  # whether stray values are set aside in new samples too
+    rescales_: bool  # whether a new study may be found to be in another unit
+
+    @property
+    def features_(self) -> pd.Index:
+        return self.assays_.features
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.features_)
 
     @property
     def feature_names_in_(self) -> np.ndarray:
         """As in scikit-learn, only where the features were named by text."""
-        if not self.labelled_ or self.features_.inferred_type != "string":
+        if not self.assays_.labelled or self.features_.inferred_type != "string":
             raise AttributeError("feature_names_in_")
         return self.features_.to_numpy(dtype=object)
 
     @property
     def likelihood_(self) -> str:
-        return "gaussian" if self.count_scale_ is None else "counts"
+        return self.assays_.likelihood
 
-    def _label_features(self, samples: Samples) -> None:
-        self.features_: pd.Index = samples.features
-        self.labelled_: bool = samples.labelled
-        self.n_features_in_ = len(samples.features)
+    @property
+    def views_(self) -> pd.Series:
+        return pd.Series(
+            np.array(self.assays_.names)[self.assays_.codes], self.features_, name="view"
+        )
 
-    def _label_inputs(self, samples: Samples, training: Training) -> None:
-        self.design_: Design = training.design
-        self.studies_ = list(samples.groups)
-        studies = pd.Index(self.studies_, name="study")
-        self.study_sizes_ = pd.Series(training.data.sizes, studies, name="samples")
-        self.covariate_means_ = pd.Series(training.covariate_means, self.design_.columns)
-        dropped = training.reasons != ""
-        features = self.features_[dropped]
-        self.dropped_features_ = pd.Series(training.reasons[dropped], features, name="reason")
-        self.dropped_means_ = pd.DataFrame(training.dropped_means, features, studies)
+    @property
+    def detection_limits_(self) -> pd.Series:
+        limits = -np.inf if self.assays_.limits is None else self.assays_.limits
+        return pd.Series(limits, self.features_, name="limit").loc[np.isfinite]
 
-    def _label_solution(self, training: Training, solution: Solution) -> None:
-        data, studies = training.data, self.study_sizes_.index
-        features = self.features_[training.reasons == ""]
+    def _label(self, fitted: Fitted, diagnostics: Diagnostics, lone: np.ndarray) -> None:
+        """Factors that replicate come first, by falling variance, and then the others.
 
-        def by_owner(values: np.ndarray) -> tuple[pd.DataFrame, dict[Any, pd.DataFrame]]:
-            shared, *own = (
-                factor_table(values[solution.owner == group].T, features)
-                for group in range(SHARED, len(studies))
-            )
-            return shared, dict(zip(self.studies_, own, strict=True))
-
-        self.loadings_, self.specific_loadings_ = by_owner(solution.loadings)
-        self.loadings_sd_, self.specific_loadings_sd_ = by_owner(solution.loadings_sd)
-        self.inclusion_, self.specific_inclusion_ = by_owner(solution.inclusion)
-        self.n_factors_: int = self.loadings_.shape[1]
-        self.n_specific_ = {name: own.shape[1] for name, own in self.specific_loadings_.items()}
-        self.n_nonzero_loadings_ = int((solution.inclusion > 0.5).sum())
-
-        effects = solution.coefficients[0, 1:].T / training.covariate_scales
-        self.coef_ = pd.DataFrame(effects, features, self.covariate_means_.index)
-        means = solution.coefficients[:, 0] - effects @ training.covariate_means
-        self.study_means_ = pd.DataFrame(means.T, features, studies)
-        self.removed_means_ = pd.DataFrame(shrunk_means(means, training).T, features, studies)
-        self.noise_variance_ = pd.DataFrame(solution.noise.T, features, studies)
-        self.noise_shrinkage_ = solution.pull
-
-        by_source, by_factor = summaries.variance_shares(data, solution)
-        self.variance_explained_ = pd.DataFrame(by_source, studies, summaries.SOURCES)
-        self.factor_variance_ = factor_table(by_factor, studies)
+        The `lone` columns count as noise, and stay only as its correlations.
+        """
+        self._label_noise_loadings(fitted, lone)
+        if lone.any():
+            kept = np.flatnonzero(~lone)
+            fitted, diagnostics = fitted.take(kept), diagnostics.take(kept, fitted.solution.columns)
+        by_source, by_column = summaries.variance_shares(fitted)
+        weights = fitted.data.sizes / fitted.data.sizes.sum()
+        columns, variance = fitted.solution.columns, weights @ by_column.mean(axis=1)
+        order = np.lexsort((-variance, ~(diagnostics.replication >= REPLICATES), columns.owner))
+        fitted, diagnostics = fitted.take(order), diagnostics.take(order, columns)
+        self._label_inputs(fitted)
+        self._label_loadings(fitted)
+        self._label_samples(fitted, diagnostics)
+        self._label_variance(fitted, by_source, by_column[..., order], diagnostics)
+        solution = fitted.solution
         self.converged_, self.n_iter_ = solution.converged, solution.n_passes
         self.objective_trace_ = solution.trace[:, 0]
         self.n_columns_trace_ = solution.trace[:, 1].astype(int)
 
+    def _label_noise_loadings(self, fitted: Fitted, lone: np.ndarray) -> None:
+        self.noise_loadings_: dict[Any, pd.DataFrame] = {}
+        columns, training = fitted.solution.columns.take(lone), fitted.training
+        for s, study in enumerate(training.samples.groups if lone.any() else ()):
+            loadings = columns.in_study(s)[0] * (fitted.data.scale * training.units[s])
+            self.noise_loadings_[study] = pd.DataFrame(loadings.T, self.features_[training.kept])
+
+    def _label_inputs(self, fitted: Fitted) -> None:
+        training = fitted.training
+        self.design_: Design = training.design
+        self.studies_ = list(training.samples.groups)
+        studies = pd.Index(self.studies_, name="study")
+        self.study_sizes_ = pd.Series(fitted.data.sizes, studies, name="samples")
+        self.units_ = pd.Series(fitted.units, studies, name="unit")
+        self.covariate_means_ = pd.Series(training.covariate_means, self.design_.columns)
+        dropped = training.reasons != ""
+        features = self.features_[dropped]
+        self.dropped_features_ = pd.Series(training.reasons[dropped], features, name="reason")
+        self.dropped_means_ = pd.DataFrame(training.dropped_means(), features, studies)
+        copies = np.flatnonzero(fitted.copy_of != np.arange(len(fitted.copy_of)))
+        copy, first = (self.features_[training.kept[x]] for x in (copies, fitted.copy_of[copies]))
+        self.duplicate_features_ = pd.Series(first, copy, name="copy_of")
+
+    def _label_loadings(self, fitted: Fitted) -> None:
+        training, solution, scale = fitted.training, fitted.solution, fitted.data.scale
+        columns, studies = solution.columns, self.study_sizes_.index
+        features, n = self.features_[training.kept], columns.n_shared
+        # Shared loadings have the size that they have, on average, in the usual unit.
+        strengths, active = columns.strengths * training.units, columns.strengths > 0
+        weights = active * fitted.data.sizes
+        size = np.sqrt(np.average((strengths / fitted.units) ** 2, axis=1, weights=weights))
+        size[n:] = strengths[n:].max(axis=1, initial=0)
+        self.strengths_ = factor_table(strengths[:n].T / size[:n], studies)
+
+        def by_owner(values: np.ndarray) -> tuple[pd.DataFrame, dict[Any, pd.DataFrame]]:
+            own = (factor_table(values[span].T, features) for span in columns.own_spans)
+            return factor_table(values[:n].T, features), dict(zip(self.studies_, own, strict=True))
+
+        scales = size[:, None] * scale
+        self.loadings_, self.specific_loadings_ = by_owner(columns.loadings * scales)
+        self.loadings_sd_, self.specific_loadings_sd_ = by_owner(solution.loadings_sd * scales)
+        self.inclusion_, self.specific_inclusion_ = by_owner(columns.inclusion)
+        self.departures_: dict[Any, pd.DataFrame] = {}
+        if len(departing := columns.departing):
+            names = self.loadings_.columns[departing]
+            for study, own in zip(
+                self.studies_, columns.departures[:, 0].swapaxes(0, 1), strict=True
+            ):
+                self.departures_[study] = pd.DataFrame((own * scales[departing]).T, features, names)
+        self.n_factors_: int = n
+        self.n_specific_ = {name: own.shape[1] for name, own in self.specific_loadings_.items()}
+        self.n_nonzero_loadings_ = int((columns.inclusion > 0.5).sum())
+
+        effects = (fitted.coefficients[0, 1:] * scale).T / training.covariate_scales
+        self.coef_ = pd.DataFrame(effects, features, self.covariate_means_.index)
+        means = fitted.coefficients[:, 0] * scale - effects @ training.covariate_means
+        shrunk = shrunk_means(means, fitted.data, training.imbalance)
+        self.study_means_ = pd.DataFrame(means.T * training.units, features, studies)
+        self.removed_means_ = pd.DataFrame(shrunk.T * training.units, features, studies)
+        noise = solution.noise * np.outer(training.units, scale) ** 2
+        self.noise_variance_ = pd.DataFrame(noise.T, features, studies)
+        self.noise_shrinkage_ = solution.pull
+
+    def _label_samples(self, fitted: Fitted, diagnostics: Diagnostics) -> None:
+        training, samples = fitted.training, fitted.training.samples
+        scores = np.empty((len(samples.index), self.n_factors_))
+        for rows, own in zip(samples.groups.values(), diagnostics.scores, strict=True):
+            scores[rows] = own[:, : self.n_factors_]
+        self.scores_ = factor_table(scores, samples.index)
+        self.log_likelihood_ = float(diagnostics.log_likelihood[training.rows].sum())
+        self.held_out_log_likelihood_ = pd.Series(
+            diagnostics.held_out, samples.index, name="log_likelihood"
+        )
+        rows = np.array(sorted(training.set_aside), int)
+        reasons = np.array([training.set_aside[row] for row in rows], object)
+        self.dropped_samples_ = pd.Series(reasons, samples.index[rows], name="reason")
+        i, j = training.strays
+        self.stray_values_ = pd.DataFrame(
+            {
+                "sample": samples.index[i],
+                "feature": self.features_[j],
+                "value": samples.values[i, j],
+            }
+        )
+        depths = {self.assays_.names[view]: x for view, x in training.size_factors.items()}
+        self.size_factors_: pd.Series | pd.DataFrame | None = None
+        if len(depths) == 1:
+            self.size_factors_ = pd.Series(*depths.values(), samples.index, name="size_factor")
+        elif depths:
+            self.size_factors_ = pd.DataFrame(depths, samples.index)
+
+    def _label_variance(
+        self, fitted: Fitted, by_source: np.ndarray, by_column: np.ndarray, diagnostics: Diagnostics
+    ) -> None:
+        """Views count alike, however many features each has."""
+        columns, studies, n = fitted.solution.columns, self.study_sizes_.index, self.n_factors_
+        measured = fitted.data.views.sum(fitted.data.measured)[..., None] > 0
+        by_study = measured / measured.sum(axis=1, keepdims=True).clip(1)
+        by_view = measured * fitted.data.sizes[:, None, None]
+        by_view = by_view / by_view.sum(axis=0).clip(1)
+        present = np.unique(self.assays_.codes[fitted.training.kept])
+        views = pd.Index(np.array(self.assays_.names)[present], name="view")
+        sources = summaries.SOURCES
+        self.variance_explained_ = pd.DataFrame(
+            (by_source * by_study).sum(axis=1), studies, sources
+        )
+        self.view_variance_explained_ = pd.DataFrame(
+            (by_source * by_view).sum(axis=0), views, sources
+        )
+        shares = (by_column * by_study).sum(axis=1)
+        self.factor_variance_ = factor_table(shares[:, :n], studies)
+        self.view_factor_variance_ = factor_table((by_column * by_view).sum(axis=0)[:, :n], views)
+
+        number = np.arange(len(columns)) - np.searchsorted(columns.owner, columns.owner)
+        owners = np.array([*map(str, self.studies_), ""])[columns.owner]
+        weights = np.where(columns.owner == SHARED, fitted.data.sizes[:, None], columns.strengths.T)
+        self.factors_ = pd.DataFrame(
+            {
+                "factor": _factor_names(len(columns))[number],
+                "study": owners,
+                "variance": (shares * weights).sum(axis=0) / weights.sum(axis=0),
+                "active_studies": np.count_nonzero(columns.strengths, axis=1),
+                "replication": diagnostics.replication,
+                "between_studies": diagnostics.between_studies,
+                "replicates": diagnostics.replication >= REPLICATES,
+            }
+        )
+
 
 def factor_table(values: np.ndarray, index: pd.Index) -> pd.DataFrame:
-    return pd.DataFrame(values, index, _factor_names(values.shape[1]).view())
+    return pd.DataFrame(values, index, _factor_names(values.shape[1]).view(), copy=False)
 
 
 @cache

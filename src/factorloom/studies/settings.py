@@ -11,19 +11,21 @@ from factorloom.studies.design import label_text
 from factorloom.studies.engine import priors
 from factorloom.studies.engine.blocks import Data
 from factorloom.studies.engine.point_estimates import Hyperparameters
-from factorloom.studies.engine.search import Ranks
 from factorloom.studies.engine.solve import Settings
+from factorloom.studies.engine.state import Ranks
+from factorloom.studies.fitted import MOST_SEARCHED
 
 if TYPE_CHECKING:
     from factorloom.studies.estimator import FactorRegression
 
 CHOICES = {
     "prior": ("nonlocal", "normal", "flat"),
-    "likelihood": ("auto", "gaussian", "counts"),
+    "likelihood": ("auto", "gaussian", "counts", "intensities"),
     "inference": ("variational", "map", "ml"),
     "criterion": ("bic", "aic"),
+    "outliers": ("auto", "keep"),
 }
-# The share of the degrees of freedom that the factors of counts may take under "auto".
+# The share of the degrees of freedom that "auto" gives the factors of counts or very wide tables.
 MOST_FOR_COUNTS = 1 / 3
 POSITIVE = (
     "tol", "loading_tol", "max_iter", "max_factors", "spike_variance", "inclusion_a",
@@ -39,6 +41,8 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
 def check_settings(model: "FactorRegression") -> None:
     for name, choices in CHOICES.items():
         check_choice(name, getattr(model, name), choices)
+    if isinstance(model.detection_limits, str):
+        check_choice("detection_limits, if it is text,", model.detection_limits, ("auto",))
     for name in (*POSITIVE, *(() if model.slab_variance is None else ("slab_variance",))):
         value = getattr(model, name)
         if not isinstance(value, Real) or not 0 < float(value) < np.inf:
@@ -78,7 +82,8 @@ def rank_bounds(model: "FactorRegression", data: Data, studies: list[Any]) -> Ra
     # Beyond this many factors, a covariance has more parameters than entries (Ledermann's bound).
     identified = int((2 * p + 1 - np.sqrt(8 * p + 1)) / 2)
     most = np.minimum(room - 1, min(int(model.max_factors), max(identified, 1))).clip(0)
-    if model.count_scale_ is not None:
+    are_counts = any(scale and scale.kind == "counts" for scale in model.assays_.scales)
+    if are_counts or (p > MOST_SEARCHED and model.inference == "variational"):
         # Among thousands of genes any direction between a few samples passes for a factor, and
         # leaves the noise nothing.
         most = np.minimum(most, (room * MOST_FOR_COUNTS).astype(int))

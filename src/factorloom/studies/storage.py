@@ -5,10 +5,14 @@ from numbers import Integral
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+import pandas as pd
+
 from factorloom.errors import InputError
 from factorloom.io.results.schema import from_tree, to_tree
-from factorloom.studies.counts import CountScale
+from factorloom.studies.assays import ONLY_VIEW, Assays
 from factorloom.studies.design import Design, label_text
+from factorloom.studies.scales import LogScale
 
 if TYPE_CHECKING:
     from factorloom.studies.estimator import FactorRegression
@@ -18,15 +22,23 @@ Model = TypeVar("Model", bound="FactorRegression")
 KIND = "FactorRegression"
 # Each is an attribute, less its final underscore. Released files hold these names for good.
 RESULTS = (
-    "features", "labelled", "n_features_in", "dropped_features", "dropped_means", "n_factors",
-    "loadings", "loadings_sd", "inclusion", "n_nonzero_loadings", "coef", "covariate_effects",
-    "covariate_means", "study_means", "study_sizes", "noise_variance", "noise_shrinkage",
-    "variance_explained", "factor_variance", "scores", "log_likelihood", "objective_trace",
-    "n_columns_trace", "converged", "n_iter", "notes", "metadata", "test_notes", "size_factors",
-    "removed_means",
+    "dropped_features", "dropped_means", "n_factors", "loadings", "loadings_sd", "inclusion",
+    "n_nonzero_loadings", "coef", "covariate_effects", "covariate_means", "study_means",
+    "study_sizes", "noise_variance", "noise_shrinkage", "variance_explained", "factor_variance",
+    "scores", "log_likelihood", "objective_trace", "n_columns_trace", "converged", "n_iter",
+    "notes", "metadata", "test_notes", "size_factors", "removed_means", "strengths", "units",
+    "factors", "covariate_tests", "view_variance_explained", "view_factor_variance",
+    "held_out_log_likelihood", "dropped_samples", "stray_values", "duplicate_features",
+    "is_robust", "rescales",
 )  # fmt: skip
-COUNT_SCALE = {"reference": "reference", "logged": "logged"}
 BY_STUDY = ("n_specific", "specific_loadings", "specific_loadings_sd", "specific_inclusion")
+# A model has these for every study, or for none.
+BY_STUDY_IF_ANY = ("departures", "noise_loadings")
+ASSAYS = {
+    "features": "features", "labelled": "labelled", "view_names": "names", "views": "codes",
+    "limits": "limits",
+}  # fmt: skip
+SCALE = {"reference": "reference", "logged": "logged"}
 
 
 def save(model: "FactorRegression", path: str | PathLike[str]) -> None:
@@ -37,18 +49,22 @@ def save(model: "FactorRegression", path: str | PathLike[str]) -> None:
         settings["random_state"] = None
     if isinstance(ranks := settings["n_specific"], Mapping):
         settings["n_specific"] = {label_text(study): rank for study, rank in ranks.items()}
-    tree = {name: getattr(model, f"{name}_") for name in RESULTS}
+    for name in ("views", "detection_limits"):
+        settings[name] = _plain(settings[name])
+    if settings["reference"] is not None:
+        settings["reference"] = {str(k): label_text(v) for k, v in settings["reference"].items()}
+    tree = {name: getattr(model, f"{name}_") for name in RESULTS} | to_tree(model.assays_, ASSAYS)
     tree["settings"] = settings
-    tree["count_scale"] = model.count_scale_ and to_tree(model.count_scale_, COUNT_SCALE)
-    tree["covariates"] = {
-        str(number): {"name": name, "levels": levels}
-        for number, (name, levels) in enumerate(model.design_.levels.items())
-    }
-    tree["studies"] = {
-        str(number): {"label": study}
-        | {name: getattr(model, f"{name}_")[study] for name in BY_STUDY}
-        for number, study in enumerate(model.studies_)
-    }
+    tree["scales"] = _numbered([scale and to_tree(scale, SCALE) for scale in model.assays_.scales])
+    tree["covariates"] = _numbered(
+        [{"name": name, "levels": levels} for name, levels in model.design_.levels.items()]
+    )
+    tree["interactions"] = _numbered(model.design_.interactions)
+    names = [*BY_STUDY, *(name for name in BY_STUDY_IF_ANY if getattr(model, f"{name}_"))]
+    tree["studies"] = _numbered([
+        {"label": study} | {name: getattr(model, f"{name}_")[study] for name in names}
+        for study in model.studies_
+    ])  # fmt: skip
     write_model(path, KIND, tree)
 
 
@@ -58,16 +74,19 @@ def load(cls: type[Model], path: str | PathLike[str]) -> Model:
     tree = read_model(path, KIND)
     try:
         tree = tree if "likelihood" in tree["settings"] else _from_format_1(tree)
-        model, scale = cls(**tree["settings"]), tree["count_scale"]
-        model.count_scale_ = scale and CountScale(**from_tree(scale, COUNT_SCALE))
+        model = cls(**tree["settings"])
+        scales = [x and LogScale(**from_tree(x, SCALE)) for x in _in_order(tree["scales"])]
+        model.assays_ = Assays(**from_tree(tree, ASSAYS), scales=scales)
         for name in RESULTS:
             setattr(model, f"{name}_", tree[name])
         studies = _in_order(tree["studies"])
         model.studies_ = [study["label"] for study in studies]
-        for name in BY_STUDY:
-            setattr(model, f"{name}_", {study["label"]: study[name] for study in studies})
-        model.design_ = Design({x["name"]: x["levels"] for x in _in_order(tree["covariates"])})
-    except (KeyError, TypeError) as error:
+        for name in (*BY_STUDY, *BY_STUDY_IF_ANY):
+            having = studies if name in BY_STUDY or name in studies[0] else []
+            setattr(model, f"{name}_", {study["label"]: study[name] for study in having})
+        levels = {x["name"]: x["levels"] for x in _in_order(tree["covariates"])}
+        model.design_ = Design(levels, _in_order(tree["interactions"]))
+    except (KeyError, TypeError, IndexError) as error:
         raise InputError(f"{path} is not a whole model ({error}). Save the model again.") from error
     if isinstance(model.n_specific, Mapping):
         labels = {label_text(study): study for study in model.studies_}
@@ -76,14 +95,51 @@ def load(cls: type[Model], path: str | PathLike[str]) -> Model:
 
 
 def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
-    """It was fitted to the values as they were, and its study means were not shrunk."""
+    """It is the papers' model of one assay, fitted to all the values as they were.
+
+    Its study means were not shrunk, and what was not measured then is missing.
+    """
+    shares, sizes, features = tree["factor_variance"], tree["study_sizes"], tree["features"]
+    weights, only = sizes / sizes.sum(), pd.Index([ONLY_VIEW], name="view")
+    factors = [(name, "", share, len(sizes)) for name, share in (weights @ shares).items()]
+    for study in _in_order(tree["studies"]):
+        factors += [(name, str(study["label"]), np.nan, 1) for name in study["specific_loadings"]]
+    table = pd.DataFrame(factors, columns=["factor", "study", "variance", "active_studies"])
+    as_it_was = {"likelihood": "gaussian", "detection_limits": None, "outliers": "keep"}
     return tree | {
-        "settings": tree["settings"] | {"likelihood": "gaussian"},
-        "count_scale": None,
+        "settings": tree["settings"] | as_it_was,
+        "view_names": [ONLY_VIEW],
+        "views": np.zeros(len(features), int),
+        "scales": _numbered([None]),
+        "limits": None,
+        "interactions": {},
         "size_factors": None,
         "test_notes": [],
         "removed_means": tree["study_means"],
+        "strengths": pd.DataFrame(1.0, shares.index, shares.columns),
+        "units": pd.Series(1.0, sizes.index, name="unit"),
+        "factors": table.assign(replication=np.nan, between_studies=False, replicates=False),
+        "covariate_tests": pd.DataFrame(),
+        "view_variance_explained": pd.DataFrame([weights @ tree["variance_explained"]], only),
+        "view_factor_variance": pd.DataFrame([weights @ shares], only),
+        "held_out_log_likelihood": pd.Series(np.nan, tree["scores"].index, name="log_likelihood"),
+        "dropped_samples": pd.Series([], dtype=object, name="reason"),
+        "stray_values": pd.DataFrame(columns=["sample", "feature", "value"]),
+        "duplicate_features": pd.Series([], dtype=object, name="copy_of"),
+        "is_robust": False,
+        "rescales": False,
     }
+
+
+def _plain(setting: Any) -> Any:
+    """A setting by feature, in a form that the file can hold."""
+    if isinstance(setting, Mapping):
+        return pd.Series(setting)
+    return setting if np.ndim(setting) == 0 or isinstance(setting, pd.Series) else list(setting)
+
+
+def _numbered(items: list[Any]) -> dict[str, Any]:
+    return {str(number): item for number, item in enumerate(items)}
 
 
 def _in_order(numbered: dict[str, Any]) -> list[Any]:

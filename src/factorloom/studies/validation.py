@@ -62,6 +62,7 @@ def validate_studies(
     *,
     study: Any = None,
     covariates: Any = None,
+    subject: Any = None,
     outcome: Any = None,
     time: Any = None,
     event: Any = None,
@@ -79,8 +80,8 @@ def validate_studies(
 
     Parameters
     ----------
-    X, study, covariates
-        As for `FactorRegression.fit`.
+    X, study, covariates, subject
+        As for `FactorRegression.fit`. Random folds keep each subject's samples together.
     outcome
         One or more columns, each continuous or binary. Missing values are allowed.
     time, event
@@ -97,7 +98,7 @@ def validate_studies(
     n_jobs
         The most processes to share the folds, where fits are slow. By default, one for each CPU.
     """
-    samples = gather(X, study, covariates)
+    samples = gather(X, study, covariates, subject)
     outcomes = _outcomes(samples, outcome, time, event)
     template = FactorRegression(random_state=random_state) if model is None else model
     priors = [priors] if isinstance(priors, str) else priors
@@ -108,9 +109,14 @@ def validate_studies(
     rng = np.random.default_rng(random_state)
     assignments, scheme = assign_folds(samples, outcomes, folds, repeats, rng)
     began = perf_counter()
-    fits = {name: clone(c).fit(**samples.take(slice(None))) for name, c in candidates.items()}
+    everything = samples.take(slice(None)) | {"subject": samples.subjects}
+    fits = {name: clone(c).fit(**everything) for name, c in candidates.items()}
+    # An outlier's likelihood would outweigh all the others'.
+    usable = ~samples.X.index.isin(fits[template.prior].dropped_samples_.index)
     splits = [
-        (r, *split) for r, fold in enumerate(assignments) for split in split_folds(samples, fold)
+        (r, *split)
+        for r, fold in enumerate(assignments)
+        for split in split_folds(samples, fold, usable)
     ]
     is_slow = (perf_counter() - began) * len(splits) > _WORTH_PROCESSES
     # A large table's fit has threads already, and each process would hold copies of it.

@@ -1,14 +1,20 @@
 """The table as the fitting loop sees it: standardised residuals, in blocks of one study's rows."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from factorloom.studies.engine.least_squares import Regression, row_chunks, subtract_product
+from factorloom.studies.engine.noise import NOISE_FLOOR
+from factorloom.studies.engine.views import Views
 
 # A study this small cannot estimate noise variances, or factors, of its own.
 TINY_STUDY = 2
+# With more covariate columns than this, all features weigh the studies alike, and so share one
+# information matrix.
+MOST_FOR_OWN_WEIGHTS = 12
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,20 @@ class Data:
 
     blocks: list[list[Block]]  # for each study
     regression: Regression
-    whole_regression: Regression  # as it would be with no value missing
     sizes: np.ndarray  # samples in each study
+    observed: np.ndarray  # studies x features: the values that are not missing
     measured: np.ndarray  # studies x features: whether the study says anything of the feature
     squares: np.ndarray  # studies x features: sums of squared residuals
     leverage: np.ndarray  # studies x features: degrees of freedom that the regression used
     weights: np.ndarray  # studies x features: the regression's inverse variances
     coefficients: np.ndarray  # studies x (1 + covariates) x features, in units of `scale`
     scale: np.ndarray  # features
+    views: Views
+    # For working values, studies x features or one number: their mean precision, which is the
+    # share of the samples' information that is left; and what their squares leave out.
+    coverage: np.ndarray = field(default_factory=lambda: np.ones((1, 1)))
+    extra_squares: np.ndarray | float = 0.0
+    least_noise: np.ndarray | float = NOISE_FLOOR / 100
 
     @property
     def n_features(self) -> int:
@@ -72,7 +84,7 @@ class Data:
     @cached_property
     def freedom(self) -> np.ndarray:
         """Studies x features: residual degrees of freedom."""
-        return np.maximum(self.counts - self.leverage, 0)
+        return _freedom(self.counts, self.leverage, self.coverage)
 
     @cached_property
     def free_sizes(self) -> np.ndarray:
@@ -81,51 +93,98 @@ class Data:
         return np.maximum(self.sizes - used.clip(1), 0)
 
 
-def prepare(tables: list[np.ndarray], designs: list[np.ndarray]) -> Data:
-    """Regress, standardise and cut into blocks. `tables`, one for each study, are overwritten."""
+def prepare(
+    tables: list[np.ndarray],
+    designs: list[np.ndarray],
+    views: Views,
+    measured: np.ndarray | None = None,
+    coverage: np.ndarray | None = None,
+    least_variance: np.ndarray | float = 0.0,
+) -> Data:
+    """Regress, standardise and cut into blocks. `tables`, one for each study, are overwritten.
+
+    The last three arguments are for working values, whose noise is 1 / coverage times the table's.
+    """
     missing = [gaps if (gaps := np.isnan(table)).any() else None for table in tables]
     regression = Regression.of(designs, missing, tables[0].shape[1])
-    counts = regression.counts
-    measured = _measured(tables, counts)
-    coefficients = np.zeros((len(tables), designs[0].shape[1], counts.shape[1]))
-    squares = np.zeros_like(counts)
+    counts, width = regression.counts, designs[0].shape[1]
+    measured = find_measured(tables, counts) if measured is None else measured
+    coverage = np.ones((1, 1)) if coverage is None else coverage
+    coefficients = np.zeros((len(tables), width, counts.shape[1]))
     for table, gaps in zip(tables, missing, strict=True):
         if gaps is not None:
             np.copyto(table, 0.0, where=gaps)
 
     # The second pass weighs each study by its own variance, so a noisy one cannot swamp the rest.
     weights = measured.astype(float)
-    for is_last in (False, True) if designs[0].shape[1] > 1 and len(tables) > 1 else (True,):
-        products = np.array([d.T @ table for d, table in zip(designs, tables, strict=True)])
-        change = regression.solve(products, weights)
+    for is_last in (False, True) if width > 1 and len(tables) > 1 else (True,):
+        change, squares = _regress(tables, designs, missing, regression, weights)
         coefficients += change
-        for s, (table, design, gaps) in enumerate(zip(tables, designs, missing, strict=True)):
-            subtract_product(table, design, change[s])
-            if gaps is not None:
-                table *= ~gaps
-            squares[s] = np.einsum("ij,ij->j", table, table) * measured[s]
+        squares *= measured
         leverage = regression.leverage(weights)
-        freedom = np.maximum(counts * measured - leverage, 0)
-        pooled = squares.sum(axis=0) / freedom.sum(axis=0).clip(1e-6)
+        freedom = coverage * _freedom(counts * measured, leverage, coverage)
+        observed = squares * coverage**2
+        pooled = observed.sum(axis=0) / freedom.sum(axis=0).clip(1e-6)
         # A feature that the design explains exactly keeps a small positive variance.
-        pooled = np.maximum(pooled, 1e-20 * (coefficients**2).max(axis=(0, 1)))
-        if not is_last:
-            weights = measured / _study_variances(squares / pooled, freedom)
+        pooled = np.maximum(pooled, 1e-20 * np.einsum("scj,scj->j", coefficients, coefficients))
+        pooled = np.maximum(pooled, least_variance)
+        if is_last:
+            break
+        variances = _study_variances(observed / pooled, freedom) / coverage
+        if width > MOST_FOR_OWN_WEIGHTS:
+            variances = np.median(variances, axis=1, keepdims=True)
+        weights = measured / variances
 
     scale = np.sqrt(pooled)
     blocks = []
     for table, design, gaps, kept in zip(tables, designs, missing, measured, strict=True):
         table *= kept / scale
         blocks.append(_cut(table, design, None if gaps is None else gaps & kept))
-    whole = Regression.of(designs, [None] * len(designs), len(scale))
     sizes = np.array([len(table) for table in tables])
+    coefficients /= scale
     return Data(
-        blocks, regression, whole, sizes, measured, squares / pooled, leverage, weights,
-        coefficients / scale, scale,
+        blocks, regression, sizes, counts, measured, squares / pooled, leverage, weights,
+        coefficients, scale, views, coverage,
     )  # fmt: skip
 
 
-def _measured(tables: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
+def with_residuals(data: Data, tables: list[np.ndarray], designs: list[np.ndarray]) -> Data:
+    """`data` for other residuals with no gaps. They are regressed again, in place."""
+    change, squares = _regress(tables, designs, [None] * len(tables), data.regression, data.weights)
+    for table, kept in zip(tables, data.measured, strict=True):
+        table[:, ~kept] = 0
+    return replace(
+        data,
+        blocks=[_complete_blocks(*study) for study in zip(tables, designs, strict=True)],
+        squares=squares * data.measured,
+        coefficients=data.coefficients + change,
+    )
+
+
+def _freedom(counts: np.ndarray, leverage: np.ndarray, coverage: np.ndarray) -> np.ndarray:
+    """Of n working values: n - leverage / c if gaps fall at random, and more if whole levels of a
+    covariate are missing, whose effects then cost nothing."""
+    return np.maximum(counts - leverage / coverage, (counts - leverage) / 2).clip(0)
+
+
+def _regress(
+    tables: list[np.ndarray],
+    designs: list[np.ndarray],
+    missing: Sequence[np.ndarray | None],
+    regression: Regression,
+    weights: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Leave the residuals in `tables`, and return the coefficients and the sums of squares."""
+    products = np.array([design.T @ table for design, table in zip(designs, tables, strict=True)])
+    coefficients = regression.solve(products, weights)
+    for table, design, gaps, own in zip(tables, designs, missing, coefficients, strict=True):
+        subtract_product(table, design, own)
+        if gaps is not None:
+            table *= ~gaps
+    return coefficients, np.array([np.einsum("ij,ij->j", table, table) for table in tables])
+
+
+def find_measured(tables: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
     """A feature that is constant in one study, as absent genes often are, is no evidence there."""
     varies = np.array([np.fmax.reduce(table) > np.fmin.reduce(table) for table in tables])
     return (counts > 0) & (varies | (counts <= TINY_STUDY))
@@ -160,29 +219,11 @@ def _complete_blocks(table: np.ndarray, design: np.ndarray) -> list[Block]:
     return [_compressed(blocks)] if is_tall else blocks
 
 
-def _compressed(blocks: list[Block], scale: np.ndarray | float = 1.0) -> Block:
+def _compressed(blocks: list[Block]) -> Block:
     """As many stand-in rows as there are columns, with the blocks' cross-products."""
     width = blocks[0].design.shape[1]
     joined = (np.hstack([block.design, block.values]) for block in blocks)
     eigenvalues, vectors = np.linalg.eigh(sum(rows.T @ rows for rows in joined))
     root = np.sqrt(eigenvalues.clip(0))[:, None] * vectors.T
     count = sum(block.count for block in blocks)
-    return Block(root[:, width:] * scale, root[:, :width].copy(), None, count)
-
-
-def without_gaps(data: Data) -> Data:
-    """A quick stand-in for a tall table with gaps, from which to start its fit.
-
-    Zeros in the gaps, and the rest scaled up to make good, leave the covariances between features
-    unbiased when values are missing at random. Only the noise grows.
-    """
-    coverage = (data.counts / data.sizes[:, None]).clip(0.05)
-    blocks = [
-        _compressed(study, 1 / share) for study, share in zip(data.blocks, coverage, strict=True)
-    ]
-    return replace(
-        data,
-        blocks=[[block] for block in blocks],
-        regression=data.whole_regression,
-        squares=np.array([block.squares for block in blocks]),
-    )
+    return Block(root[:, width:].copy(), root[:, :width].copy(), None, count)

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from factorloom.studies.engine.blocks import Block
+from factorloom.studies.engine.least_squares import invert_each, row_chunks, times
 
 
 class FactorPosterior:
@@ -50,9 +51,12 @@ class FactorPosterior:
             root = self._complete_root
             log_det = 2 * np.log(root.diagonal()).sum(keepdims=True)
             return root.T @ (root @ projected), projected, (root.T @ root)[:, :, None], log_det
-        packed = self._by_feature @ observed.T
+        packed: Any = sum(
+            self._by_feature(part) @ observed[:, part].T
+            for part in row_chunks(residual.shape[1], rank**2)
+        )
         packed[triangle(rank)[2].diagonal()] += self.ridge
-        root, covariance = _invert_each(packed, rank)
+        root, covariance = invert_each(packed, rank)
         scores = np.einsum("lki,li->ki", root, np.einsum("kli,li->ki", root, projected))
         return scores, projected, covariance, 2 * np.log(root.diagonal()).sum(axis=1)
 
@@ -73,13 +77,12 @@ class FactorPosterior:
         inner.flat[:: len(inner) + 1] += self.ridge + doubt
         return lapack.dtrtri(lapack.dpotrf(inner, lower=True)[0], lower=True)[0]
 
-    @cached_property
-    def _by_feature(self) -> np.ndarray:
-        """What each observed feature adds to V^-1, packed."""
+    def _by_feature(self, part: slice) -> np.ndarray:
+        """What each of some features adds to V^-1, packed."""
         first, second, unpack = triangle(len(self.loadings))
-        pairs = self.weighted[first] * self.loadings[second]
+        pairs = self.weighted[first, part] * self.loadings[second, part]
         if self.variances is not None:
-            pairs[unpack.diagonal()] += self.variances * self.precision
+            pairs[unpack.diagonal()] += self.variances[:, part] * self.precision[part]
         return pairs
 
 
@@ -90,26 +93,6 @@ def triangle(rank: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     unpack = np.zeros((rank, rank), dtype=int)
     unpack[first, second] = unpack[second, first] = np.arange(len(first))
     return first, second, unpack
-
-
-def _invert_each(packed: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse Cholesky factors of many small matrices, and their inverses.
-
-    The factors grow a row at a time, all together: several times faster than a
-    LAPACK call for each matrix.
-    """
-    root = np.zeros((rank, rank, packed.shape[1]))
-    for k in range(rank):
-        row = packed[k * (k + 1) // 2 :][: k + 1]
-        solved = np.einsum("abi,bi->ai", root[:k, :k], row[:k])
-        pivot = row[k] - np.einsum("ai,ai->i", solved, solved)
-        root[k, k] = 1 / np.sqrt(np.maximum(pivot, 1e-14 * row[k]))
-        np.einsum("ai,abi->bi", solved * -root[k, k], root[:k, :k], out=root[k, :k])
-    inverse = np.empty_like(root)
-    for k in range(rank):
-        np.einsum("ai,abi->bi", root[k:, k], root[k:, : k + 1], out=inverse[k, : k + 1])
-        inverse[:k, k] = inverse[k, :k]
-    return root, inverse
 
 
 @dataclass
@@ -136,11 +119,6 @@ class Sums:
     def noise_products(self, loadings: np.ndarray) -> np.ndarray:
         """design' x expected noise, over each feature's observed rows."""
         return self.design_cross - times(self.design_scores_seen, loadings)
-
-
-def times(matrix: np.ndarray, loadings: np.ndarray) -> np.ndarray:
-    """matrix @ loadings, where the matrix may differ by feature along a third axis."""
-    return matrix @ loadings if matrix.ndim == 2 else np.einsum("klj,lj->kj", matrix, loadings)
 
 
 def expect(

@@ -12,6 +12,8 @@ from factorloom.studies.engine.state import State
 
 # Where the extrapolation is shorter than this, plain passes are converging quickly by themselves.
 SHORTEST_LEAP = 1.3
+# A view has a part in a column if its mean squared loading is this share of the largest.
+LEAST_PART = 0.02
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,13 @@ def settle(engine: Inference, state: State, loading_tol: float, max_iter: int) -
 def tolerance(engine: Inference, state: State, tol: float) -> float:
     """A gain in the objective that is too small to matter."""
     n_studies, n_features = state.noise.shape
-    return tol * max(n_features * (len(state.columns) + n_studies), engine.freedom.sum() / 300)
+    sizes, n_loadings = engine.data.views.sizes, n_features * len(state.columns)
+    if len(sizes) > 1:
+        # A column that a large view has no part in must not be held to that view's standard.
+        power = state.columns.rate * state.columns.slab
+        has_part = power > LEAST_PART * power.max(axis=1, keepdims=True)
+        n_loadings = (has_part @ sizes).sum()
+    return tol * max(n_loadings + n_features * n_studies, engine.freedom.sum() / 300)
 
 
 def _has_died_away(gains: list[float], enough: float) -> bool:
@@ -148,7 +156,7 @@ def _worth_keeping(
 def _extrapolate(first: State, second: State, third: State, reach: float) -> tuple[State, float]:
     """The squared extrapolation (SQUAREM) of three successive states, and its step length."""
 
-    def path(part: Callable[[State], Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def path(part: Callable[[Any], Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         start, middle, end = part(first), part(second), part(third)
         move = middle - start
         return start, move, end - middle - move
@@ -176,5 +184,9 @@ def _extrapolate(first: State, second: State, third: State, reach: float) -> tup
         rate=in_slab / (in_slab + (1 - columns.rate)),
         slab=columns.slab * growth(path(lambda x: np.log(x.columns.slab)), 1),
     )
+    if all(np.array_equal(x.columns.departing, columns.departing) for x in (first, second)):
+        departures = columns.departures.copy()
+        departures[:, 0] = leap(*path(lambda x: x.columns.departures[:, 0]))
+        columns = replace(columns, departures=departures)
     offsets = None if third.offsets is None else leap(*paths[2])
     return State(columns, third.noise * growth(paths[1], 2), third.noise_target, offsets), length

@@ -10,7 +10,8 @@ from factorloom.studies.engine.blocks import TINY_STUDY, Data
 from factorloom.studies.engine.expectation import FactorPosterior, Sums, expect
 from factorloom.studies.engine.least_squares import RIDGE
 from factorloom.studies.engine.noise import NOISE_FLOOR
-from factorloom.studies.engine.state import SHARED, Columns, State
+from factorloom.studies.engine.state import Columns, State
+from factorloom.studies.engine.sweep import per_unit_strength
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,16 @@ class Pass:
 
     state: State
     objective: float
-    usefulness: np.ndarray  # columns: the log-likelihood that would be lost without each
-    moments: list[np.ndarray]  # each study's G
+    usefulness: np.ndarray  # columns x studies: the log-likelihood that would be lost without each
+    sums: list[Sums]
     precision: np.ndarray  # columns x features: A
     residual_squares: np.ndarray  # studies x features
     following: State
+
+    @property
+    def moments(self) -> list[np.ndarray]:
+        """Each study's G."""
+        return [part.moments for part in self.sums]
 
     @property
     def summary(self) -> tuple[float, int]:
@@ -35,6 +41,7 @@ class Inference(ABC):
 
     least_for_own_noise = TINY_STUDY + 1
     is_sparse = False  # whether the loadings' prior has a spike
+    has_strengths = False  # whether a shared column may differ between the studies
 
     def __init__(self, data: Data, sizes: np.ndarray, freedom: np.ndarray) -> None:
         self.data, self.sizes, self.freedom = data, sizes, freedom
@@ -48,14 +55,17 @@ class Inference(ABC):
         data = self.data
         noise = np.maximum((data.squares + 1) / (data.freedom + 1), NOISE_FLOOR)
         offsets = np.zeros_like(data.coefficients) if self.refits_regression else None
-        columns = Columns.new(np.empty((0, data.n_features)), SHARED)
+        columns = Columns.none(len(noise), data.views)
         return State(columns, noise, np.ones_like(noise), offsets)
 
-    def expect(self, state: State, study: int, positions: np.ndarray) -> Sums:
-        """One study's expectation step, with the columns at these positions."""
-        data, columns = self.data, state.columns
-        tau = data.measured[study] / state.noise[study]
-        posterior = FactorPosterior(columns.loadings[positions], tau, columns.variances[positions])
+    def posterior(
+        self, state: State, study: int, loadings: np.ndarray, variances: np.ndarray
+    ) -> FactorPosterior:
+        return FactorPosterior(loadings, self.data.measured[study] / state.noise[study], variances)
+
+    def expect(self, state: State, study: int, loadings: np.ndarray, variances: np.ndarray) -> Sums:
+        """One study's expectation step, with these columns."""
+        data, posterior = self.data, self.posterior(state, study, loadings, variances)
         share = self.sizes[study] / data.sizes[study]
         return expect(data.blocks[study], posterior, state.study_offsets(study), share)
 
@@ -63,9 +73,10 @@ class Inference(ABC):
         """The expectation step for every study, and the objective."""
         self.n_passes += 1
         columns, tau = state.columns, self.data.measured / state.noise
-        sums = [self.expect(state, s, columns.of_study(s)) for s in range(len(tau))]
+        sums = [self.expect(state, s, *columns.in_study(s)) for s in range(len(tau))]
         objective = (
             sum(part.gain - tau[s] @ part.squares / 2 for s, part in enumerate(sums))
+            - (tau * self.data.extra_squares).sum() / 2
             - np.vdot(self.freedom, np.log(2 * np.pi * state.noise)) / 2
             + self.log_prior(state)
         )
@@ -75,24 +86,19 @@ class Inference(ABC):
         data, columns = self.data, state.columns
         sums, objective = self.evaluate(state)
         tau = data.measured / state.noise
-        places = [columns.of_study(study) for study in range(len(tau))]
-        usefulness = np.zeros(len(columns))
-        for part, own in zip(sums, places, strict=True):
-            usefulness[own] += part.usefulness
-
-        updated, precision = self.update_columns(columns, sums, tau)
-        loadings = [updated.loadings[own] for own in places]
-        squares = data.measured * np.array([
-            part.residual_squares(means, updated.variances[own])
-            for part, means, own in zip(sums, loadings, places, strict=True)
-        ]).clip(0)  # fmt: skip
+        updated, precision = self.update_columns(columns, per_unit_strength(columns, sums), tau)
+        usefulness, squares = np.zeros_like(columns.strengths), np.empty_like(tau)
+        for study, part in enumerate(sums):
+            usefulness[columns.of_study(study), study] = part.usefulness
+            squares[study] = part.residual_squares(*updated.in_study(study))
+        squares = data.measured * (squares.clip(0) + data.extra_squares)
         following = self.update_noise(state.with_columns(updated), squares)
         if state.offsets is not None:
-            change = self.regression_change(following, sums, loadings)
+            change = self.regression_change(following, sums)
             following = replace(following, offsets=state.offsets + change)
         moments = [part.moments for part in sums]
         following = following.with_columns(self.expand(updated, moments))
-        return Pass(state, objective, usefulness, moments, precision, squares, following)
+        return Pass(state, objective, usefulness, sums, precision, squares, following)
 
     @property
     def refits_regression(self) -> bool:
@@ -121,19 +127,23 @@ class Inference(ABC):
         """
         state, columns = done.state, done.state.columns
         tau = self.data.measured / state.noise
-        strength = np.vstack([tau, self.sizes @ tau / self.sizes.sum()])[columns.owner]
-        strength *= columns.loadings**2 + columns.variances
+        sizes = (columns.strengths > 0) @ self.sizes
+        strength = columns.strengths**2 * self.sizes / sizes.clip(1e-9)[:, None] @ tau
+        strength *= columns.loadings**2 + columns.variances + columns.departure[:, None]
         # Single precision is ample, and its logarithm several times faster.
         correlation = np.log(1 + strength, dtype=np.float32).sum(axis=1, dtype=float)
         correlation -= np.log1p(strength.sum(axis=1))
-        sizes = np.append(self.sizes, self.sizes.sum())[columns.owner]
-        return np.minimum(done.usefulness, sizes * correlation / 2) - columns.cost
+        return np.minimum(done.usefulness.sum(axis=1), sizes * correlation / 2) - columns.cost
 
     def adapt(self, done: Pass) -> State | None:
         """Re-estimate what is held still while objectives are compared.
 
         If that changes anything, return the state to go on from.
         """
+        return None
+
+    def refresh(self, done: Pass) -> State | None:
+        """The same, for any working values."""
         return None
 
     def expand(self, columns: Columns, moments: list[np.ndarray]) -> Columns:
@@ -143,20 +153,22 @@ class Inference(ABC):
     def effect_precision(self) -> float:
         return RIDGE
 
-    def regression_change(
-        self, state: State, sums: list[Sums], loadings: list[np.ndarray]
-    ) -> np.ndarray:
-        assert state.offsets is not None
+    def regression_change(self, state: State, sums: list[Sums]) -> np.ndarray:
         products = np.array([
-            part.noise_products(own)
-            for part, own in zip(sums, loadings, strict=True)
+            part.noise_products(state.columns.in_study(study)[0])
+            for study, part in enumerate(sums)
         ]) * self.data.measured[:, None]  # fmt: skip
+        return self.regression_step(products, state)
+
+    def regression_step(self, products: np.ndarray, state: State) -> np.ndarray:
+        assert state.offsets is not None
         effects = self.data.coefficients[0, 1:] + state.offsets[0, 1:]
         weights = self.data.measured / state.noise
         return self.data.regression.solve(products, weights, self.effect_precision(), effects)
 
-    def reported_coefficients(self, done: Pass) -> np.ndarray:
-        return self.data.coefficients + (0 if done.state.offsets is None else done.state.offsets)
+    def reported_changes(self, done: Pass) -> np.ndarray:
+        """What the fit adds to the first regression's coefficients."""
+        return 0 * self.data.coefficients if done.state.offsets is None else done.state.offsets
 
     def reported_noise(self, done: Pass) -> np.ndarray:
         return done.state.noise

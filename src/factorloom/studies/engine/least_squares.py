@@ -6,6 +6,7 @@ studies x design columns x features: each study has its own mean, and all have t
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +20,37 @@ def row_chunks(n_rows: int, n_features: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, n_rows, size))
 
 
+def times(matrix: np.ndarray, loadings: np.ndarray) -> np.ndarray:
+    """matrix @ loadings, where the matrix may differ by feature along a third axis."""
+    return matrix @ loadings if matrix.ndim == 2 else np.einsum("klj,lj->kj", matrix, loadings)
+
+
 def subtract_product(table: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
     """table -= left @ right, in place, in pieces small enough to stay in the processor's cache."""
     left, right = left.astype(table.dtype), right.astype(table.dtype)
     size = max(16_000 // table.shape[1], len(right), 1)
     for start in range(0, len(table), size):
         table[start : start + size] -= np.dot(left[start : start + size], right)
+
+
+def invert_each(packed: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse Cholesky factors of many small matrices, and their inverses.
+
+    The factors grow a row at a time, all together: several times faster than a
+    LAPACK call for each matrix.
+    """
+    root = np.zeros((rank, rank, packed.shape[1]))
+    for k in range(rank):
+        row = packed[k * (k + 1) // 2 :][: k + 1]
+        solved = np.einsum("abi,bi->ai", root[:k, :k], row[:k])
+        pivot = row[k] - np.einsum("ai,ai->i", solved, solved)
+        root[k, k] = 1 / np.sqrt(np.maximum(pivot, 1e-14 * row[k]))
+        np.einsum("ai,abi->bi", solved * -root[k, k], root[:k, :k], out=root[k, :k])
+    inverse = np.empty_like(root)
+    for k in range(rank):
+        np.einsum("ai,abi->bi", root[k:, k], root[k:, : k + 1], out=inverse[k, : k + 1])
+        inverse[:k, k] = inverse[k, :k]
+    return root, inverse
 
 
 @dataclass(frozen=True)
@@ -53,10 +79,33 @@ class Regression:
             scatters.append(gram[1:, 1:] - centre[:, None] * gram[0, 1:])
         return cls(np.array(counts), centres, scatters)
 
-    def information(self, weights: np.ndarray, ridge: float = RIDGE) -> np.ndarray:
-        """Features x covariates x covariates: the effects' precision, study means eliminated."""
-        total = sum(s * weight for s, weight in zip(self.scatters, weights, strict=True))
-        return np.transpose(total, (2, 0, 1)) + ridge * np.eye(len(self.centres[0]))
+    def inverses(
+        self, weights: np.ndarray, ridge: float = RIDGE
+    ) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
+        """Some features, and the covariance of their effects with the study means eliminated.
+
+        That is features x covariates x covariates, or one matrix for features that share it.
+        """
+        width, n_features = len(self.centres[0]), weights.shape[1]
+        rest = np.arange(n_features)
+        groups: list[tuple[np.ndarray, np.ndarray]] = []
+        if all(scatter.shape[2] == 1 for scatter in self.scatters):
+            usual = weights.sum(axis=0).argmax(keepdims=True)
+            alike = (weights == weights[:, usual]).all(axis=0)
+            if alike.sum() > 1:
+                groups, rest = [(rest[alike], usual)], rest[~alike]
+        groups += [(rest[part], rest[part]) for part in row_chunks(len(rest), width**2)]
+        for features, shown in groups:
+            total: Any = sum(
+                (scatter if scatter.shape[2] == 1 else scatter[:, :, shown]) * weight
+                for scatter, weight in zip(self.scatters, weights[:, shown], strict=True)
+            )
+            total += ridge * np.eye(width)[:, :, None]
+            if len(shown) > width**2:
+                inverse = invert_each(total[np.tri(width, dtype=bool)], width)[1].T
+            else:
+                inverse = np.linalg.inv(total.T)
+            yield slice(None) if len(features) == n_features else features, inverse
 
     def solve(
         self,
@@ -72,12 +121,14 @@ class Regression:
         coefficients = np.zeros_like(products)
         coefficients[:, 0] = products[:, 0] / np.maximum(self.counts, 1)
         if products.shape[1] > 1:
-            target = -ridge * current + sum(
+            target: Any = -ridge * current + sum(
                 weight * (product[1:] - centre * product[0])
                 for weight, product, centre in zip(weights, products, self.centres, strict=True)
             )
-            information = self.information(weights, ridge)
-            effects = np.linalg.solve(information, np.transpose(target)[:, :, None])[:, :, 0].T
+            effects = np.empty_like(products[0, 1:])
+            for features, inverse in self.inverses(weights, ridge):
+                matrix = inverse[0] if len(inverse) == 1 else inverse.T
+                effects[:, features] = times(matrix, target[:, features])
             for study, centre in zip(coefficients, self.centres, strict=True):
                 study[0] -= (centre * effects).sum(axis=0)
                 study[1:] = effects
@@ -85,6 +136,9 @@ class Regression:
 
     def leverage(self, weights: np.ndarray) -> np.ndarray:
         """Studies x features: the degrees of freedom that the regression takes from each study."""
-        inverse = np.linalg.inv(self.information(weights)).transpose(1, 2, 0)
-        shares = np.array([(inverse * scatter).sum(axis=(0, 1)) for scatter in self.scatters])
+        shares = np.zeros_like(weights)
+        for features, inverse in self.inverses(weights) if len(self.centres[0]) else ():
+            for share, scatter in zip(shares, self.scatters, strict=True):
+                own = scatter if scatter.shape[2] == 1 else scatter[:, :, features]
+                share[features] = np.einsum("...ab,ab...->...", inverse, own)
         return (self.counts > 0) + weights * shares

@@ -31,14 +31,14 @@ class MaximumLikelihood(Inference):
         self.penalty = 1.0 if criterion == "aic" else np.log(data.sizes.sum()) / 2
 
     def log_prior(self, state: State) -> float:
-        ranks = state.columns.ranks(len(self.sizes))
+        ranks = state.columns.ranks
         return -self.penalty * (ranks * (self.data.n_features - (ranks - 1) / 2)).sum()
 
     def update_columns(
         self, columns: Columns, sums: list[Sums], tau: np.ndarray
     ) -> tuple[Columns, np.ndarray]:
         columns, precision = _least_squares(columns, sums, tau)
-        others = columns.ranks(len(sums))[columns.owner + 1] - 1
+        others = columns.ranks[columns.owner + 1] - 1
         cost = self.penalty * (self.data.n_features - others)
         return replace(columns, cost=cost), precision
 
@@ -80,7 +80,7 @@ class PosteriorMode(Inference):
     def _rate_shapes(self, columns: Columns) -> tuple[np.ndarray, float]:
         """The shapes of Beta(a / k, b), with k counted within the shared or a study's columns."""
         k = np.arange(len(columns)) - np.searchsorted(columns.owner, columns.owner) + 1
-        return self.settings.inclusion_a / k, self.settings.inclusion_b
+        return self.settings.inclusion_a / k[:, None], self.settings.inclusion_b
 
     def log_prior(self, state: State) -> float:
         settings, columns = self.settings, state.columns
@@ -98,7 +98,7 @@ class PosteriorMode(Inference):
         return total
 
     def _density(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
-        return priors.mixture_density(columns.loadings, columns.rate[:, None], *self.mixture)
+        return priors.mixture_density(columns.loadings, columns.rate, *self.mixture)
 
     def update_columns(
         self, columns: Columns, sums: list[Sums], tau: np.ndarray
@@ -112,8 +112,8 @@ class PosteriorMode(Inference):
 
         loadings = sweep(columns, sums, tau, mode)
         a, b = self._rate_shapes(columns)
-        successes = (inclusion.sum(axis=1) + a - 1).clip(1e-12)
-        failures = ((1 - inclusion).sum(axis=1) + b - 1).clip(1e-12)
+        successes = (inclusion.sum(axis=1, keepdims=True) + a - 1).clip(1e-12)
+        failures = ((1 - inclusion).sum(axis=1, keepdims=True) + b - 1).clip(1e-12)
         floor = 0.1 / self.data.n_features
         rate = (successes / (successes + failures)).clip(floor, 1 - floor)
         return replace(columns, loadings=loadings, inclusion=inclusion, rate=rate), precision

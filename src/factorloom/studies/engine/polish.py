@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.optimize import Bounds, minimize
 
-from factorloom.studies.engine.expectation import times
 from factorloom.studies.engine.fitting import Fit
 from factorloom.studies.engine.inference import Inference
+from factorloom.studies.engine.least_squares import times
 from factorloom.studies.engine.noise import NOISE_FLOOR
 from factorloom.studies.engine.state import State
 

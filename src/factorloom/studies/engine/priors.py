@@ -18,15 +18,16 @@ class LoadingPosterior:
     With v = 1 / (A + 1 / l1) and z^2 = v B^2, the normal slab has the posterior N(v B, v) and the
     Bayes factor (v / l1)^(1/2) exp(z^2 / 2). The non-local slab's is (1 + z^2) v / l1 times that.
     Each column's B depends on the columns before it, so `update` takes one at a time.
+    `slab` and `rate` are columns x features, or columns x 1.
     """
 
     def __init__(
         self, precision: np.ndarray, slab: np.ndarray, rate: np.ndarray, non_local: bool
     ) -> None:
         self.non_local, self.spike_weight = non_local, 1 - rate
-        self.v = 1 / (precision + 1 / slab[:, None])
-        shrinkage = self.v / slab[:, None]
-        self.slab_weight = np.sqrt(shrinkage) * rate[:, None]
+        self.v = 1 / (precision + 1 / slab)
+        shrinkage = self.v / slab
+        self.slab_weight = np.sqrt(shrinkage) * rate
         if non_local:
             self.slab_weight *= shrinkage
         # The weights leave out exp(z^2 / 2), which would overflow.

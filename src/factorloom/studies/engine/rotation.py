@@ -21,6 +21,25 @@ def varimax(loadings: np.ndarray, tol: float = 1e-7, max_iter: int = 500) -> np.
     return rotation
 
 
+def joint_diagonaliser(covariances: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A matrix B that makes each B C_s B' nearly diagonal, and is near the identity if many do.
+
+    Damped quasi-Newton steps on sum_s w_s (log det diag D_s - log det D_s), with D_s = B C_s B'
+    (Pham, 2001). The weights sum to one.
+    """
+    unmixing = identity = np.eye(covariances.shape[1])
+    for _ in range(50):
+        current = unmixing @ covariances @ unmixing.T
+        variances = np.einsum("skk->sk", current)
+        gradient = np.tensordot(weights, current / variances[:, :, None], 1) - identity
+        curvature = (weights / variances.T) @ variances + 0.2
+        step = (gradient.T - curvature.T * gradient) / (curvature * curvature.T - 1)
+        unmixing = unmixing + step / max(1, 4 * abs(step).max()) @ unmixing
+        if abs(step).max() < 5e-3:
+            break
+    return unmixing / np.sqrt(weights @ variances)[:, None]
+
+
 def sparsest_mixture(column: np.ndarray, others: np.ndarray, errors: np.ndarray) -> np.ndarray:
     """The multiples of `others` whose addition brings most of a column within error of zero.
 

@@ -1,17 +1,19 @@
 """Finding the ranks: changes to the set of columns, each kept only if the objective rises."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from factorloom.studies.engine.fitting import Fit, ascend, tolerance
-from factorloom.studies.engine.inference import Inference
-from factorloom.studies.engine.rotation import reflect_onto, sparsest_mixture, varimax
+from factorloom.studies.engine.inference import Inference, Pass
+from factorloom.studies.engine.rotation import sparsest_mixture, varimax
+from factorloom.studies.engine.sharing import Sharing
 from factorloom.studies.engine.spectrum import FEW_FEATURES
 from factorloom.studies.engine.start import propose
-from factorloom.studies.engine.state import SHARED, Columns, State
+from factorloom.studies.engine.state import Columns, Ranks, State
 from factorloom.studies.engine.sweep import decorrelate
+from factorloom.studies.engine.working import MOST_REFRESHES
 
 # A change to the columns: from a fit, the states to try in its place.
 Move = Callable[[Fit], Iterator[State]]
@@ -20,22 +22,9 @@ Move = Callable[[Fit], Iterator[State]]
 ROUGHNESS = 5.0
 # A move that lost a trial waits until the objective has risen by this many tolerances.
 PATIENCE = 10.0
-
-
-@dataclass(frozen=True)
-class Ranks:
-    """Bounds on the number of shared columns, then on each study's own."""
-
-    least: np.ndarray
-    most: np.ndarray
-
-    @property
-    def free(self) -> np.ndarray:
-        return self.least < self.most
-
-    def allow(self, columns: Columns) -> bool:
-        ranks = columns.ranks(len(self.most) - 1)
-        return bool(((self.least <= ranks) & (ranks <= self.most)).all())
+# Real expression tables have dozens of columns that earn less than twice their cost. On `lcl` the
+# moves of single columns then took half of the time, and changed the objective by under 0.1%.
+MANY_LOADINGS, MANY_FAINT = 50_000, 10
 
 
 class Search:
@@ -48,25 +37,32 @@ class Search:
         self.rng = rng
         self.aligned = True  # whether the columns are the same as when they were last rotated
         self.last_born = 0  # shared columns that the last of a run of births added
+        self.shared_stalled = False  # whether the last change added only own columns
         self.n_studies = len(engine.sizes)
 
-    def run(self, guess: State | None = None) -> Fit:
-        """Search from the columns and noise of `guess`, or else from the spectral start."""
+    def run(self) -> Fit:
         engine, ranks = self.engine, self.ranks
-        if guess is None:
-            start = propose(engine.data, engine.start(), ranks.least, ranks.most, self.rng)
-        else:
-            start = replace(engine.start(), columns=guess.columns, noise=guess.noise)
-        first = engine.step(start)
+        start = propose(engine.data, engine.start(), ranks.least, ranks.most, self.rng)
+        first = self._refresh(engine.step(start))
         fit = self._ascend(engine.adapt(first) or first.following, None, ROUGHNESS)
-        fit = settled = self._adapted(fit, ROUGHNESS)
-        fit = self._repeat(self._births, fit, ROUGHNESS)
+        fit = settled = self._adapted(self._refreshed(fit, ROUGHNESS), ROUGHNESS)
+        sharing = Sharing(engine, ranks)
+        # Columns are most easily matched between studies before faint ones crowd in.
+        while better := self._first_better(fit, sharing.merges(fit), ROUGHNESS):
+            fit = self._accept(fit, better)
+        self.last_born = 0
+        while better := self._first_better(fit, self._births(fit), ROUGHNESS):
+            fit = self._refreshed(self._accept(fit, better), ROUGHNESS)
+        self.last_born = 0
         moves: list[Move] = [
-            self._births, self._merges, self._demotions, self._promotions, self._realignments,
-            self._deaths, self._splits, self._exchanges, self._reseedings, self._sparsifications,
+            self._births, sharing.merges, sharing.withdrawals, sharing.unmixings, sharing.demotions,
+            sharing.promotions, sharing.conformities, self._realignments, self._deaths,
+            sharing.splits, self._exchanges, self._reseedings, self._sparsifications,
         ]  # fmt: skip
+        if self._has_no_gap(fit):
+            moves = [sharing.merges, sharing.withdrawals, self._realignments, self._reseedings]
         # The objective above which each move is worth trying again.
-        due = dict.fromkeys(moves, -np.inf) | {self._births: self._beating(fit)}
+        due = {move: self._beating(fit) if move == self._births else -np.inf for move in moves}
         if fit.is_rough:
             finer = ascend(engine, fit.last, ranks.free, self.tol, self.max_iter)
             fit = replace(finer, trace=fit.trace + finer.trace[1:])
@@ -74,11 +70,23 @@ class Search:
             for move in moves:
                 if fit.objective > due[move]:
                     passes = engine.n_passes
-                    fit = self._repeat(move, fit)
+                    fit = self._repeat(move, fit, simplifies=move == sharing.withdrawals)
                     due[move] = self._beating(fit, PATIENCE if engine.n_passes > passes else 1)
+            fit = self._repeat(sharing.withdrawals, fit, simplifies=True)
             if engine.n_passes > 10 * self.max_iter:
                 return replace(fit, converged=False)
-        return fit if fit is settled else self._adapted(fit)
+            # Other working values shift the objective, and that is no gain.
+            before, fit = fit, self._refreshed(fit)
+            due = {move: at + fit.objective - before.objective for move, at in due.items()}
+            if fit is not settled:
+                before, fit = fit, self._adapted(fit)
+                settled = fit
+        return fit
+
+    def _has_no_gap(self, fit: Fit) -> bool:
+        """Whether a large fit tails off in faint columns, whose number is no finding."""
+        is_large = fit.state.columns.loadings.size > MANY_LOADINGS
+        return is_large and int((fit.worth < 1).sum()) > MANY_FAINT
 
     def _ascend(self, state: State, rival: Fit | None = None, roughness: float = 1.0) -> Fit:
         current, free = self.engine.step(state), self.ranks.free
@@ -92,37 +100,60 @@ class Search:
         """The objective that is better than a fit's by a margin that matters."""
         return fit.objective + 0.1 + tolerances * tolerance(self.engine, fit.state, self.tol)
 
-    def _repeat(self, move: Move, fit: Fit, roughness: float = 1.0) -> Fit:
-        """Make a move for as long as it helps."""
-        while better := self._first_better(fit, move(fit), roughness):
-            before, after = fit.state.columns, better.state.columns
-            self.aligned &= np.array_equal(before.owner, after.owner)
-            self.last_born, fit = after.n_shared - before.n_shared, better
+    def _refresh(self, done: Pass) -> Pass:
+        """Passes, until the working values suit the last."""
+        for _ in range(MOST_REFRESHES):
+            if not (state := self.engine.refresh(done)):
+                break
+            done = self.engine.step(state)
+        return done
+
+    def _refreshed(self, fit: Fit, roughness: float = 1.0) -> Fit:
+        done = self._refresh(fit.last)
+        return fit if done is fit.last else self._ascend(done.following, None, roughness)
+
+    def _repeat(self, move: Move, fit: Fit, simplifies: bool) -> Fit:
+        """Make a move for as long as it helps or, if it `simplifies` the model, applies."""
+        while better := self._first_better(fit, move(fit), simplifies=simplifies):
+            fit = self._accept(fit, better)
         self.last_born = 0
         return fit
 
-    def _first_better(self, fit: Fit, trials: Iterator[State], roughness: float) -> Fit | None:
+    def _accept(self, fit: Fit, better: Fit) -> Fit:
+        before, after = fit.state.columns, better.state.columns
+        self.aligned &= np.array_equal(before.owner, after.owner)
+        self.last_born = after.n_shared - before.n_shared
+        self.shared_stalled = self.last_born <= 0 and len(after) > len(before)
+        return replace(better, trace=[*fit.trace, better.trace[-1]])
+
+    def _first_better(
+        self, fit: Fit, trials: Iterator[State], roughness: float = 1.0, simplifies: bool = False
+    ) -> Fit | None:
+        bar = -np.inf if simplifies else self._beating(fit)
         for state in trials:
             if self.ranks.allow(state.columns):
-                trial = self._ascend(self.engine.step(state).following, fit, roughness)
-                if trial.objective > self._beating(fit):
-                    return replace(trial, trace=[*fit.trace, trial.trace[-1]])
+                first = self.engine.step(state).following
+                trial = self._ascend(first, None if simplifies else fit, roughness)
+                if trial.objective > bar:
+                    return trial
         return None
 
     def _births(self, fit: Fit) -> Iterator[State]:
         """With the columns that the residuals show."""
-        room = self.ranks.most - fit.state.columns.ranks(self.n_studies)
+        room = self.ranks.most - fit.state.columns.ranks
         # Real spectra tail off with no gap, so a run of births is pressed on until it fails.
         least, is_shared = np.zeros_like(room), np.arange(len(room)) == 0
         least[0] = np.clip(2 * self.last_born, 0, room[0])
-        for most in (room, room * ~is_shared):
+        # Many studies' own factors together pass for shared ones, which then do not last.
+        own_first = [room * ~is_shared] * self.shared_stalled
+        for most in (*own_first, room, room * ~is_shared)[:2]:
             if not most.any():
-                return
+                continue
             state = propose(self.engine.data, fit.state, np.minimum(least, most), most, self.rng)
-            born = state.columns.ranks(self.n_studies) - (self.ranks.most - room)
+            born = state.columns.ranks - (self.ranks.most - room)
             if born.any():
                 yield state
-            if not born[0]:
+            if not born[0] and most is room:
                 return
 
     def _deaths(self, fit: Fit) -> Iterator[State]:
@@ -132,16 +163,6 @@ class Search:
         for k in np.argsort(worth)[:2]:
             if worth[k] < 3:
                 yield fit.state.without(np.arange(len(columns)) == k)
-
-    def _splits(self, fit: Fit) -> Iterator[State]:
-        """The weakest shared column given to each study, in case it is a blend of their own."""
-        columns = fit.state.columns
-        worth = fit.worth[columns.owner == SHARED]
-        takers = np.flatnonzero(self.ranks.free[1:])
-        if len(worth) and worth.min() < 1.5 and 2 <= len(takers) <= 4:
-            k = worth.argmin()
-            copies = Columns.new(np.tile(columns.loadings[k], (len(takers), 1)), takers)
-            yield fit.state.with_columns(columns.take(np.arange(len(columns)) != k).join(copies))
 
     def _exchanges(self, fit: Fit) -> Iterator[State]:
         """Where the shared rank is set: one more column, then one fewer.
@@ -160,115 +181,21 @@ class Search:
             engine, engine.step(wider), np.zeros_like(self.ranks.free), self.tol, self.max_iter
         ).last
         # Columns are least entangled along the varimax axes.
-        loadings = last.state.columns.loadings.copy()
-        loadings[: n + 1] = varimax(loadings[: n + 1], 1e-4, 50) @ loadings[: n + 1]
-        turned = engine.step(
-            last.state.with_columns(Columns.new(loadings, last.state.columns.owner))
-        )
+        shared = np.arange(n + 1)
+        rotation = varimax(last.state.columns.loadings[shared], 1e-4, 50)
+        turned = engine.step(last.state.with_columns(last.state.columns.mixed(shared, rotation)))
         evidence = engine.evidence(turned)[: n + 1]
         for k in np.argsort(evidence)[:6]:
             if evidence[k] <= 10 * abs(evidence.min()):
-                yield turned.state.without(np.arange(len(loadings)) == k)
+                yield turned.state.without(np.arange(len(columns) + 1) == k)
 
     def _reseedings(self, fit: Fit) -> Iterator[State]:
         """Where ranks are set: columns that earn nothing, started again from the residuals."""
         columns = fit.state.columns
         idle = ~self.ranks.free[columns.owner + 1] & (fit.evidence < 0)
         if idle.any():
-            count = columns.take(idle).ranks(self.n_studies)
+            count = columns.take(idle).ranks
             yield propose(self.engine.data, fit.state.without(idle), count, count, self.rng)
-
-    def _promotions(self, fit: Fit) -> Iterator[State]:
-        """A study's own column made shared, if the others have use for it.
-
-        They may have been unable to find it for themselves if it is weak, or its study far the
-        largest.
-        """
-        engine, state, columns = self.engine, fit.state, fit.state.columns
-        worth = fit.worth
-        dominant = engine.sizes[columns.owner] > 0.6 * engine.sizes.sum()
-        movable = (columns.owner != SHARED) & self.ranks.free[columns.owner + 1]
-        candidates = np.flatnonzero(movable & (dominant | (worth < 3)))
-        candidates = candidates[np.argsort(worth[candidates])[:8]]
-        if not len(candidates) or not self.ranks.free[0]:
-            return
-        usefulness = np.zeros(len(columns))
-        for study in range(self.n_studies):
-            lent = candidates[columns.owner[candidates] != study]
-            sums = engine.expect(state, study, np.r_[lent, columns.of_study(study)])
-            usefulness[lent] += sums.usefulness[: len(lent)]
-        # A faint column's loadings are too rough to be judged in another study without a refit.
-        best = usefulness.argmax() if usefulness.max() > 0 else candidates[0]
-        if usefulness[best] > 0 or worth[best] < 0.5:
-            chosen = np.arange(len(columns)) == best
-            shared = Columns.new(columns.loadings[chosen], SHARED)
-            yield state.with_columns(columns.take(~chosen).join(shared))
-
-    def _demotions(self, fit: Fit) -> Iterator[State]:
-        """A shared direction that some study lacks, given instead to the studies that have it."""
-        columns, sizes = fit.state.columns, self.engine.sizes
-        n = columns.n_shared
-        if not n or not self.ranks.free[0] or not self.ranks.free[1:].any():
-            return
-        moments = np.array([moment[:n, :n] for moment in fit.last.moments])
-        candidates = list(np.eye(n))
-        for moment, size in zip(moments, sizes, strict=True):
-            if size > 2 * n:
-                vectors = np.linalg.eigh(moment / size - moments.sum(axis=0) / sizes.sum())[1]
-                candidates += [vectors[:, 0], vectors[:, -1]]
-        directions = np.array(candidates)
-        power = np.einsum("dk,skl,dl->ds", directions, moments, directions) / sizes.clip(1e-9)
-        power = power.clip(1e-9) / (power @ sizes / sizes.sum())[:, None]
-        # What a variance of the factor for each study would gain, less what chance would give.
-        misfit = (power - 1 - np.log(power)) @ sizes / 2
-        misfit[n:] -= 2 * n
-        for d in np.argsort(-misfit)[:2]:
-            if misfit[d] < 4 + self.n_studies / 2:
-                return
-            turn, k = reflect_onto(directions[d])
-            turned = turn @ columns.loadings[:n]
-            strength = power[d] - power[d][sizes > 0].min() * (power[d].min() > 0.5)
-            takers = np.flatnonzero((power[d] > 0.8) & (self.ranks.most[1:] > 0))
-            copies = Columns.new(np.sqrt(strength[takers])[:, None] * turned[k], takers)
-            rest = replace(columns, loadings=np.vstack([turned, columns.loadings[n:]]))
-            yield fit.state.with_columns(rest.take(np.arange(len(columns)) != k).join(copies))
-
-    def _merges(self, fit: Fit) -> Iterator[State]:
-        """A direction found among several studies' own columns, made shared."""
-        columns = fit.state.columns
-        owners = np.unique(columns.owner[columns.owner != SHARED])
-        if len(owners) < 2 or not self.ranks.free[0]:
-            return
-        whitened = columns.loadings / np.sqrt(fit.state.noise.mean(axis=0))
-        parts = [np.linalg.svd(whitened[columns.owner == s], full_matrices=False) for s in owners]
-        stacked = np.vstack([axes for _, _, axes in parts])
-        # Starting from the column that the most studies' spaces hold keeps the result sparse.
-        seeds = whitened[columns.owner != SHARED]
-        held = seeds @ stacked.T / (np.linalg.norm(seeds, axis=1, keepdims=True) + 1e-12)
-        common = held[(held**2).sum(axis=1).argmax()] @ stacked
-        common = stacked @ common @ stacked
-        common /= np.linalg.norm(common)
-        measured = self.engine.data.measured
-        loadings, places, takers = columns.loadings.copy(), [], []
-        for study, (left, values, axes) in zip(owners, parts, strict=True):
-            overlap = axes @ common
-            if overlap @ overlap > 0.4 * (common**2 @ measured[study]):
-                own = np.flatnonzero(columns.owner == study)
-                turn, k = reflect_onto(left @ (overlap / (values + 1e-12)))
-                loadings[own] = turn @ loadings[own]
-                loadings[own[k]] *= np.sign(turn[k] @ whitened[own] @ common)
-                places.append(own[k])
-                takers.append(study)
-        if len(places) < 2:
-            return
-        found, weights = loadings[places], self.engine.sizes[takers, None] * measured[takers]
-        mean = (weights * found).sum(axis=0) / (weights.sum(axis=0) + 1e-12)
-        lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(mean * measured[takers], axis=1)
-        if (found @ mean / lengths).mean() > 0.78:
-            rest = replace(columns, loadings=loadings).take(
-                np.delete(np.arange(len(columns)), places)
-            )
-            yield fit.state.with_columns(rest.join(Columns.new(mean[None], SHARED)))
 
     def _realignments(self, fit: Fit) -> Iterator[State]:
         """Decorrelated and rotated afresh, once the set of columns has changed."""
@@ -276,11 +203,15 @@ class Search:
         if self.aligned or len(columns) < 2:
             return
         self.aligned = True
-        loadings = decorrelate(columns, fit.last.moments, self.engine.sizes)
-        for group in np.unique(columns.owner):
-            own = columns.owner == group
-            loadings[own] = varimax(loadings[own], 1e-4, 50) @ loadings[own]
-        yield fit.state.with_columns(Columns.new(loadings, columns.owner))
+        if columns.is_plain:
+            loadings = decorrelate(columns, fit.last.moments, self.engine.sizes)
+            columns = Columns.new(loadings, columns.owner, fit.state)
+        # Columns that are active in different studies cannot be mixed.
+        for pattern in np.unique(_patterns(columns), axis=0):
+            group = np.flatnonzero((_patterns(columns) == pattern).all(axis=1))
+            if len(group) > 1:
+                columns = columns.mixed(group, varimax(columns.loadings[group], 1e-4, 50))
+        yield fit.state.with_columns(columns)
 
     def _sparsifications(self, fit: Fit) -> Iterator[State]:
         """Columns mixed so that more loadings vanish.
@@ -296,7 +227,8 @@ class Search:
         small = loadings**2 < (loadings**2).max(axis=1, keepdims=True, initial=0) / 25
         suspects = (small & (columns.inclusion > 0.5)).sum(axis=1)
         for k in np.flatnonzero(suspects > 0.02 * loadings.shape[1]):
-            others = np.setdiff1d(columns.of_study(columns.owner[k]), [k])
+            covers = (columns.strengths[:, columns.strengths[k] > 0] > 0).all(axis=1)
+            others = np.setdiff1d(np.flatnonzero(covers), [k])
             mixed = (
                 loadings[k]
                 + sparsest_mixture(loadings[k], loadings[others], errors[k]) @ loadings[others]
@@ -306,3 +238,7 @@ class Search:
                 loadings[k], changed = mixed, True
         if changed:
             yield fit.state.with_columns(replace(columns, loadings=loadings))
+
+
+def _patterns(columns: Columns) -> np.ndarray:
+    return np.column_stack([columns.is_shared, columns.strengths > 0])

@@ -29,6 +29,7 @@ SPECIFIC_SHARE = 0.25
 class Residuals:
     """Residuals of all studies, scaled so that their noise has a variance near one."""
 
+    state: State
     values: np.ndarray  # rows x features
     spans: list[slice]  # each study's rows
     sizes: np.ndarray  # each study's degrees of freedom
@@ -46,9 +47,9 @@ class Residuals:
         values = np.empty((n_rows, data.n_features), dtype=np.float32)
         spans, row = [], 0
         for study, blocks in enumerate(data.blocks):
-            own = state.columns.take(state.columns.of_study(study))
+            loadings, variances = state.columns.in_study(study)
             tau = data.measured[study] / state.noise[study]
-            posterior = FactorPosterior(own.loadings, tau, own.variances)
+            posterior = FactorPosterior(loadings, tau, variances)
             factor = data.measured[study] / (scale * level[study])
             first, offsets = row, state.study_offsets(study)
             for block in blocks:
@@ -56,8 +57,8 @@ class Residuals:
                 part[:] = block.values
                 if offsets is not None and offsets.any():
                     subtract_product(part, block.design, offsets)
-                if len(own):
-                    subtract_product(part, posterior.of_block(block, offsets)[0].T, own.loadings)
+                if len(loadings):
+                    subtract_product(part, posterior.of_block(block, offsets)[0].T, loadings)
                 part *= factor.astype(np.float32)
                 if block.missing is not None:
                     part *= ~block.missing
@@ -65,12 +66,12 @@ class Residuals:
             spans.append(slice(first, row))
         coverage = data.counts / data.sizes[:, None]
         noise = coverage * state.noise / np.outer(level, scale) ** 2
-        return cls(values, spans, sizes, scale, level, coverage, noise)
+        return cls(state, values, spans, sizes, scale, level, coverage, noise)
 
     def take_out(self, scores: np.ndarray, owner: int) -> Columns:
         """Make rotated columns for some orthonormal scores, and subtract them from the values."""
         if not len(scores):
-            return Columns.new(np.empty((0, self.values.shape[1])), owner)
+            return Columns.new(np.empty((0, self.values.shape[1])), owner, self.state)
         studies = np.arange(len(self.spans)) if owner == SHARED else np.array([owner])
         scores = scores.astype(np.float32)
         fitted = scores @ (self.values if owner == SHARED else self.values[self.spans[owner]])
@@ -85,7 +86,7 @@ class Residuals:
         # Part of a singular value is noise.
         power = (fitted**2).sum(axis=1, keepdims=True) + 1e-12
         loadings *= np.sqrt((1 - 0.5 * self.sizes[studies].sum() / power).clip(0.1))
-        return Columns.new(varimax(loadings, 1e-3, 50) @ loadings, owner)
+        return Columns.new(varimax(loadings, 1e-3, 50) @ loadings, owner, self.state)
 
 
 def _shared_scores(
@@ -159,6 +160,11 @@ def propose(
         shared, faint, taken = _pooled_scores(data, residuals, most, is_start, rng)
         n_shared = len(shared)
         new.append(residuals.take_out(shared, SHARED))
+        # A small assay's own factors lie below the noise of a large one.
+        for view in range(data.views.count) if data.views.count > 1 else ():
+            own = _view_scores(residuals, data.views.codes == view, most[0] - n_shared, rng)
+            n_shared += len(own)
+            new.append(residuals.take_out(own, SHARED))
         # While shared factors are still turning up, the next would pass for every study's own.
         if 0 < max(n_shared, least[0]) < most[0]:
             allowed = taken
@@ -184,9 +190,22 @@ def propose(
     columns = state.columns.join(*new)
     noise = state.noise.copy()
     for study, row in enumerate(noise if is_start else ()):
-        explained = (columns.loadings[columns.of_study(study)] ** 2).sum(axis=0)
+        explained = (columns.in_study(study)[0] ** 2).sum(axis=0)
         row[:] = np.maximum(row - explained, 0.2 * row)
     return replace(state, columns=columns, noise=noise)
+
+
+def _view_scores(
+    residuals: Residuals, features: np.ndarray, most: int, rng: np.random.Generator
+) -> np.ndarray:
+    """The scores that stand above the noise among one view's features."""
+    matrix, sizes = residuals.values[:, features], residuals.sizes
+    if not (most := min(most, *matrix.shape)):
+        return np.empty((0, len(matrix)))
+    level = (sizes @ residuals.noise[:, features]).mean() / sizes.sum()
+    edge = level * noise_edge(sizes.sum(), matrix.shape[1])
+    scores, clear = above_edge(matrix, edge, min(4, most), most, rng)
+    return scores[:clear]
 
 
 def _pooled_scores(

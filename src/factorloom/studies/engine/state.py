@@ -1,61 +1,166 @@
-"""The parameters that change during a fit, in standardised units."""
+"""The parameters that change during a fit, in standardised units.
 
-from dataclasses import dataclass, replace
+In study s, column k is a_ks (phi_k + delta_ks): its strength there, times the common loadings
+plus the study's departure from them. The papers' model has every a at 0 or 1, and no departures.
+"""
+
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
 
+from factorloom.studies.engine.views import Views
+
 SHARED = -1
+# A column departs by at most this multiple of its mean squared loading, at which two studies'
+# loadings correlate 1 / 3. Beyond that they are different factors.
+MOST_DEPARTURE = 2.0
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Loading columns, each stored as a row. They are sorted by owner, the shared ones first."""
+    """Loading columns, each stored as a row. The shared come first, then each study's own."""
 
-    owner: np.ndarray  # SHARED, or the number of the one study that has the column
+    is_shared: np.ndarray
+    strengths: np.ndarray  # columns x studies: a, which is zero where the factor is not active
     loadings: np.ndarray  # columns x features: Phi and the Lambdas, or their posterior means
     variances: np.ndarray  # columns x features: posterior variances, zero for point estimates
     inclusion: np.ndarray  # columns x features: the probability of the slab, gamma
-    rate: np.ndarray  # the prior probability of the slab, zeta
-    slab: np.ndarray  # the slab's scale, l1
+    rate: np.ndarray  # columns x views: the prior probability of the slab, zeta
+    slab: np.ndarray  # columns x views: the slab's scale, l1
+    departure: np.ndarray  # the prior variance of delta, d
     cost: np.ndarray  # what each column takes from the objective
+    # Columns with a d x 2 x studies x features: E delta, and what delta adds to the variances.
+    departures: np.ndarray
 
     @classmethod
-    def new(cls, loadings: np.ndarray, owner: np.ndarray | int) -> "Columns":
-        count = len(loadings)
-        power = loadings**2
-        slab = (power**2).sum(axis=1) / (power.sum(axis=1) + 1e-12) / 3 + 1e-6
+    def new(cls, loadings: np.ndarray, owner: np.ndarray | int, like: "State") -> "Columns":
+        """Columns that are active in all studies, if `owner` is SHARED, or else in that one."""
+        owners = np.broadcast_to(owner, len(loadings))[:, None]
+        active = (owners == SHARED) | (owners == np.arange(len(like.noise)))
+        return cls.active_in(loadings, owners[:, 0] == SHARED, active, like.columns.rate.shape[1])
+
+    @classmethod
+    def active_in(
+        cls, loadings: np.ndarray, is_shared: np.ndarray, strengths: np.ndarray, n_views: int
+    ) -> "Columns":
+        count, power = len(loadings), loadings**2
+        slab = np.vecdot(power, power) / (power.sum(axis=1) + 1e-12) / 3 + 1e-6
         return cls(
-            np.broadcast_to(owner, count), loadings, np.zeros_like(loadings),
-            np.ones_like(loadings), np.full(count, 0.5), slab, np.zeros(count),
+            is_shared, strengths.astype(float), loadings, np.zeros_like(loadings),
+            np.ones_like(loadings), np.full((count, n_views), 0.5),
+            np.repeat(slab[:, None], n_views, axis=1), np.zeros(count), np.zeros(count),
+            np.empty((0, 2, strengths.shape[1], loadings.shape[1])),
         )  # fmt: skip
 
+    @classmethod
+    def none(cls, n_studies: int, views: Views) -> "Columns":
+        loadings = np.empty((0, len(views.codes)))
+        return cls.active_in(loadings, np.empty(0, bool), np.empty((0, n_studies)), views.count)
+
     def __len__(self) -> int:
-        return len(self.owner)
+        return len(self.is_shared)
+
+    @cached_property
+    def n_shared(self) -> int:
+        return int(np.count_nonzero(self.is_shared))
+
+    @cached_property
+    def owner(self) -> np.ndarray:
+        """SHARED, or the number of the study whose own each column is."""
+        return np.where(self.is_shared, SHARED, self.strengths.argmax(axis=1))
+
+    @cached_property
+    def ranks(self) -> np.ndarray:
+        """The number of shared columns, then of each study's own."""
+        return np.bincount(self.owner + 1, minlength=self.strengths.shape[1] + 1)
+
+    @cached_property
+    def own_spans(self) -> list[slice]:
+        """Where each study's own columns lie."""
+        return [slice(*ends) for ends in pairwise(self.ranks.cumsum().tolist())]
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        """Whether the shared columns have a strength of one in every study."""
+        return bool((self.strengths[: self.n_shared] == 1).all())
+
+    @cached_property
+    def departing(self) -> np.ndarray:
+        """The positions of the columns that have departures, all of which are shared."""
+        return self.departure.nonzero()[0]
 
     @property
-    def n_shared(self) -> int:
-        return int(np.count_nonzero(self.owner == SHARED))
-
-    def take(self, which: np.ndarray) -> "Columns":
-        return Columns(*(values[which] for values in vars(self).values()))
-
-    def join(self, *others: "Columns") -> "Columns":
-        fields = zip(*(vars(part).values() for part in (self, *others)), strict=True)
-        joined = Columns(*map(np.concatenate, fields))
-        return joined.take(np.argsort(joined.owner, kind="stable"))
+    def is_plain(self) -> bool:
+        """Whether this is the papers' model."""
+        return self.is_uniform and not len(self.departing)
 
     def of_study(self, study: int) -> np.ndarray:
         """The positions of the shared columns and the study's own."""
-        return ((self.owner == SHARED) | (self.owner == study)).nonzero()[0]
+        own = self.own_spans[study]
+        return _positions(self.n_shared, own.start, own.stop)
 
-    def own_spans(self, n_studies: int) -> list[slice]:
-        """Where each study's own columns lie."""
-        return [slice(*ends) for ends in pairwise(self.ranks(n_studies).cumsum().tolist())]
+    def in_study(self, study: int) -> tuple[np.ndarray, np.ndarray]:
+        """The means and variances of those columns' loadings in the study."""
+        positions, n = self.of_study(study), self.n_shared
+        loadings, variances = self.loadings[positions], self.variances[positions]
+        if len(self.departing):
+            loadings[self.departing] += self.departures[:, 0, study]
+            variances[self.departing] += self.departures[:, 1, study]
+        if not self.is_uniform:
+            loadings[:n] *= self.strengths[:n, study, None]
+            variances[:n] *= self.strengths[:n, study, None] ** 2
+        return loadings, variances
 
-    def ranks(self, n_studies: int) -> np.ndarray:
-        """The number of shared columns, then of each study's own."""
-        return np.bincount(self.owner + 1, minlength=n_studies + 1)
+    def take(self, which: np.ndarray) -> "Columns":
+        chosen = np.arange(len(self))[which]
+        departing = self.departing.searchsorted(chosen[self.departure[chosen] > 0])
+        by_column = {name: getattr(self, name)[chosen] for name in _FIELDS[:-1]}
+        return Columns(**by_column, departures=self.departures[departing])
+
+    def join(self, *others: "Columns") -> "Columns":
+        parts = (self, *others)
+        joined = Columns(*(np.concatenate([getattr(x, name) for x in parts]) for name in _FIELDS))
+        return joined.take(np.argsort(joined.owner, kind="stable"))
+
+    def with_departure(self, departure: np.ndarray) -> "Columns":
+        """With these prior variances. Departures that were not there before are zero."""
+        if np.array_equal(departure > 0, self.departure > 0):
+            return replace(self, departure=departure)
+        departures = np.zeros((np.count_nonzero(departure), *self.departures.shape[1:]))
+        departures[self.departure[departure > 0] > 0] = self.departures[
+            departure[self.departing] > 0
+        ]
+        return replace(self, departure=departure, departures=departures)
+
+    def mixed(self, group: np.ndarray, mixing: np.ndarray) -> "Columns":
+        """With the columns at `group` made anew, as `mixing` times them in every study.
+
+        They come last among their owner's.
+        """
+        strengths = np.sqrt(mixing**2 @ self.strengths[group] ** 2)
+        strengths /= np.linalg.norm(mixing, axis=1, keepdims=True)
+        loadings, is_shared = mixing @ self.loadings[group], self.is_shared[group]
+        new = Columns.active_in(loadings, is_shared, strengths.round(12), self.rate.shape[1])
+        old = self.take(group)
+        new = new.with_departure(mixing**2 @ old.departure)
+        weights = mixing[np.ix_(new.departing, old.departing)]
+        new.departures[:, 0] = np.tensordot(weights, old.departures[:, 0], 1)
+        return self.without(group).join(new)
+
+    def without(self, positions: np.ndarray | list[int] | int) -> "Columns":
+        return self.take(np.delete(np.arange(len(self)), positions))
+
+
+@lru_cache(1024)
+def _positions(n_shared: int, start: int, stop: int) -> np.ndarray:
+    positions = np.r_[:n_shared, start:stop]
+    positions.flags.writeable = False
+    return positions
+
+
+_FIELDS = [field.name for field in fields(Columns)]
 
 
 @dataclass(frozen=True)
@@ -71,9 +176,24 @@ class State:
     def without(self, dropped: np.ndarray) -> "State":
         """Drop the marked columns, and hand half of their variance to the noise."""
         gone = self.columns.take(dropped)
-        had = (gone.owner == SHARED) | (gone.owner == np.arange(len(self.noise))[:, None])
-        noise = self.noise + had @ gone.loadings**2 / 2
+        noise = self.noise + gone.strengths.T**2 @ gone.loadings**2 / 2
         return replace(self, columns=self.columns.take(~dropped), noise=noise)
 
     def study_offsets(self, study: int) -> np.ndarray | None:
         return None if self.offsets is None else self.offsets[study]
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Bounds on the number of shared columns, then on each study's own."""
+
+    least: np.ndarray
+    most: np.ndarray
+
+    @property
+    def free(self) -> np.ndarray:
+        return self.least < self.most
+
+    def allow(self, columns: Columns) -> bool:
+        ranks = columns.ranks
+        return bool(((self.least <= ranks) & (ranks <= self.most)).all())

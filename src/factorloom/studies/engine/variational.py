@@ -1,40 +1,67 @@
 """The variational fit, which integrates over the loadings."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from factorloom.studies.engine import noise as noise_prior
-from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.blocks import MOST_FOR_OWN_WEIGHTS, Data
+from factorloom.studies.engine.departures import DeparturePosterior, needed_departure
 from factorloom.studies.engine.expectation import Sums
 from factorloom.studies.engine.inference import Inference, Pass
-from factorloom.studies.engine.noise import NOISE_FLOOR
 from factorloom.studies.engine.priors import LoadingPosterior
 from factorloom.studies.engine.state import Columns, State
+from factorloom.studies.engine.strengths import rescaled
 from factorloom.studies.engine.sweep import curvature, sweep
+from factorloom.studies.engine.working import WorkingValues
 
 
 class Variational(Inference):
     """Loadings integrated over, under a point-mass spike. The objective is the evidence bound."""
 
-    def __init__(self, data: Data, prior: str) -> None:
+    def __init__(
+        self,
+        table: Data | WorkingValues,
+        prior: str,
+        has_strengths: bool = True,
+    ) -> None:
+        data, working = (table, None) if isinstance(table, Data) else (table.data, table)
         super().__init__(data, data.free_sizes, data.freedom)
-        self.prior, self.is_sparse = prior, prior != "flat"
+        self.prior, self.is_sparse, self.working = prior, prior != "flat", working
+        self.has_strengths = has_strengths and int(np.count_nonzero(self.sizes)) > 1
         self._set_pull(noise_prior.USUAL_PULL)
+        self.has_adapted, self.first_coefficients = False, data.coefficients
         # A column's zeta and l1 are fitted to the data, which has to be paid for.
-        self.overhead = np.log(data.n_features) + 1
+        self.overhead = (np.log(data.views.sizes) + 1).sum()
 
     def _set_pull(self, pull: float) -> None:
         self.pull = pull
         self.pulls = np.where(self.data.tiny, 1e6, pull)[:, None]
 
     def adapt(self, done: Pass) -> State | None:
-        pull = noise_prior.estimate_pull(done.residual_squares, self.freedom)
+        state, columns = None, done.following.columns
+        pull = noise_prior.estimate_pull(done.residual_squares * self.data.coverage, self.freedom)
         before, size = self.pull, np.median(self.sizes)
-        if self.n_passes > 1 and abs(pull / (pull + size) - before / (before + size)) < 0.1:
+        is_first, self.has_adapted = not self.has_adapted, True
+        if is_first or abs(pull / (pull + size) - before / (before + size)) >= 0.1:
+            self._set_pull(pull)
+            state = self.update_noise(done.following, done.residual_squares)
+        if self.has_strengths and not is_first:
+            tau = self.data.measured / done.state.noise
+            needed = needed_departure(done.state.columns, done.sums, tau, self.overhead)
+            if (is_new := (needed > 0) & (done.state.columns.departure == 0)).any():
+                departing = columns.with_departure(np.where(is_new, needed, columns.departure))
+                state = (state or done.following).with_columns(departing)
+        return state
+
+    def refresh(self, done: Pass) -> State | None:
+        state, before = done.following, self.data.coverage
+        if self.working is None or not self.working.refresh(state, partial(self.posterior, state)):
             return None
-        self._set_pull(pull)
-        return self.update_noise(done.following, done.residual_squares)
+        self.data, self.freedom = self.working.data, self.working.data.freedom
+        ratio = before / self.data.coverage
+        return replace(state, noise=state.noise * ratio, noise_target=state.noise_target * ratio)
 
     def log_prior(self, state: State) -> float:
         ratio = state.noise_target / state.noise
@@ -43,67 +70,69 @@ class Variational(Inference):
     def update_columns(
         self, columns: Columns, sums: list[Sums], tau: np.ndarray
     ) -> tuple[Columns, np.ndarray]:
-        n_features, non_local = self.data.n_features, self.prior == "nonlocal"
-        precision = curvature(columns, sums, tau)
-        before = columns.rate if self.is_sparse else np.ones(len(columns))
-        posterior = LoadingPosterior(precision, columns.slab, before, non_local)
+        views, non_local = self.data.views, self.prior == "nonlocal"
+        precision, local = curvature(columns, sums, tau), None
+        if len(columns.departing):
+            local = DeparturePosterior(columns, sums, tau)
+            precision[columns.departing] = local.precision.sum(axis=1)
+        before = columns.rate if self.is_sparse else np.ones_like(columns.rate)
+        posterior = LoadingPosterior(
+            precision, views.spread(columns.slab), views.spread(before), non_local
+        )
         loadings = sweep(columns, sums, tau, posterior.update)
+        if local:
+            local.sweep(loadings, posterior.update)
         second, inclusion = posterior.second_moments(), posterior.inclusion
         # The divergence of q from the prior is its expected log-likelihood less the log evidence.
         cost = np.vecdot(posterior.target, loadings) - np.vecdot(precision, second) / 2
         cost += self.overhead - posterior.log_evidence()
 
         # Then zeta and l1 move to their best values, and the divergence falls.
-        included, rate = inclusion.sum(axis=1), before
-        if self.is_sparse:
-            rate = (included / n_features).clip(0.5 / n_features, 1 - 0.5 / n_features)
-            cost -= included * np.log(rate / before)
-            cost -= (n_features - included) * np.log((1 - rate) / (1 - before))
-        shape, power = (3 if non_local else 1) * included, second.sum(axis=1)
+        included, rate, size = views.sum(inclusion) + 1e-300, before, views.sizes
+        shape, power = (3 if non_local else 1) * included, views.sum(second)
         slab = np.maximum(power / shape, 1e-8)
-        cost += (shape * np.log(slab / columns.slab) + power * (1 / slab - 1 / columns.slab)) / 2
+        change = (shape * np.log(slab / columns.slab) + power * (1 / slab - 1 / columns.slab)) / 2
+        if self.is_sparse:
+            rate = (included / size).clip(0.5 / size, 1 - 0.5 / size)
+            change -= included * np.log(rate / before)
+            change -= (size - included) * np.log((1 - rate) / (1 - before))
+        cost += change.sum(axis=1)
         second -= loadings**2
         variances = np.maximum(second, 0, out=second)
-        return Columns(columns.owner, loadings, variances, inclusion, rate, slab, cost), precision
+        updated = replace(
+            columns, loadings=loadings, variances=variances, inclusion=inclusion, rate=rate,
+            slab=slab, cost=cost,
+        )  # fmt: skip
+        return local.finish(updated, self.overhead) if local else updated, precision
 
     def update_noise(self, state: State, squares: np.ndarray) -> State:
+        data = self.data
         target = noise_prior.refit_target(
-            squares, self.freedom, state.noise_target, self.pulls, self.data.tiny
-        )
+            squares * data.coverage, self.freedom, state.noise_target * data.coverage,
+            self.pulls, data.tiny,
+        ) / data.coverage  # fmt: skip
         noise = (squares + self.pulls * target) / (self.freedom + self.pulls)
-        return replace(state, noise=np.maximum(noise, NOISE_FLOOR / 100), noise_target=target)
+        return replace(state, noise=np.maximum(noise, data.least_noise), noise_target=target)
+
+    def start(self) -> State:
+        state = super().start()
+        return replace(state, noise_target=state.noise_target / self.data.coverage)
 
     def expand(self, columns: Columns, moments: list[np.ndarray]) -> Columns:
-        power, size = np.full((2, len(columns)), 1e-9)
-        for study, moment in enumerate(moments):
-            own = columns.of_study(study)
-            power[own] += moment.diagonal()
-            size[own] += self.sizes[study]
-        ratio = power / size
-        return replace(
-            columns,
-            loadings=columns.loadings * np.sqrt(ratio)[:, None],
-            variances=columns.variances * ratio[:, None],
-            slab=columns.slab * ratio,
-        )
+        return rescaled(columns, moments, self.sizes, self.has_strengths)
 
-    def reported_coefficients(self, done: Pass) -> np.ndarray:
-        """Weighted least squares, whose errors are known exactly, with the factors' part of each
-        missing value filled in."""
-        data, state = self.data, done.state
-        if not data.has_gaps:
-            return data.coefficients
-        noise, signal = np.empty((2, *data.coefficients.shape))
-        for study in range(len(noise)):
-            own = state.columns.of_study(study)
-            sums, loadings = self.expect(state, study, own), state.columns.loadings[own]
-            noise[study] = sums.noise_products(loadings) * data.measured[study]
-            signal[study] = sums.design_scores @ loadings * data.measured[study]
-        return (
-            super().reported_coefficients(done)
-            + data.regression.solve(noise, data.weights)
-            + data.whole_regression.solve(signal, data.weights)
-        )
+    def regression_step(self, products: np.ndarray, state: State) -> np.ndarray:
+        """With many covariates, a shorter step under weights that all features share."""
+        if products.shape[1] <= MOST_FOR_OWN_WEIGHTS:
+            return super().regression_step(products, state)
+        tau = self.data.measured / state.noise
+        level = 1 / np.median(state.noise, axis=1, keepdims=True)
+        ratio = tau / level / (tau / level).max(axis=0)
+        return self.data.regression.solve(products * ratio[:, None], np.ones_like(tau) * level)
+
+    def reported_changes(self, done: Pass) -> np.ndarray:
+        """It reports weighted least squares, which only other working values change."""
+        return self.data.coefficients - self.first_coefficients
 
     def reported_variances(self, done: Pass) -> np.ndarray:
         return done.state.columns.variances.copy()
@@ -111,13 +140,13 @@ class Variational(Inference):
     def reported_noise(self, done: Pass) -> np.ndarray:
         """The variance that a new sample shows: the noise, and the doubt about the parameters."""
         data, columns = self.data, done.state.columns
-        known = np.minimum(self.freedom + self.pulls, self.freedom.sum(axis=0)).clip(4)
-        noise = done.state.noise * known / (known - 2)
+        freedom = data.freedom * data.coverage
+        known = np.minimum(freedom + self.pulls, freedom.sum(axis=0)).clip(4)
+        noise = done.state.noise * data.coverage * known / (known - 2)
         # New samples' factors are not the training ones, which costs more as loadings use up the
         # degrees of freedom, as in generalised cross-validation.
-        freedom = np.vstack([self.freedom, self.freedom.sum(axis=0)])[columns.owner]
-        used = columns.variances * done.precision / freedom.clip(1)
         for study, row in enumerate(noise):
-            own = columns.of_study(study)
-            row += columns.variances[own].sum(axis=0) / (1 - used[own].sum(axis=0)).clip(0.25)
-        return noise * (1 + data.leverage / data.counts.clip(1))
+            variances = columns.in_study(study)[1]
+            used = done.sums[study].moments.diagonal() @ variances / done.state.noise[study]
+            row += variances.sum(axis=0) / (1 - used / freedom[study].clip(1)).clip(0.25)
+        return noise * (1 + data.leverage / (data.counts * data.coverage).clip(1))

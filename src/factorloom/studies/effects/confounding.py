@@ -1,0 +1,174 @@
+"""Effects adjusted for hidden factors.
+
+A hidden factor that is correlated with a covariate adds its loadings to that covariate's effects:
+
+    b_j = beta_j + gamma_j . alpha + error.
+
+Each feature's regression on the covariates and the factors' scores gives b and gamma. If most beta
+are zero, a robust regression of b on gamma gives alpha (Wang, Zhao, Hastie and Owen, 2017). Then
+b_j - gamma_j . alpha is one more combination of the feature's coefficients, whatever its weights
+and gaps, and alpha's error adds gamma_j' cov(alpha) gamma_j to its variance.
+"""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+from scipy.special import ndtri
+
+from factorloom.studies.effects.hypotheses import Regressors
+from factorloom.studies.effects.regression import MOST_KEPT, Estimates, Fit, Regression
+from factorloom.studies.effects.scores import FEWEST_FEATURES, hidden_scores
+from factorloom.studies.effects.statistics import Tests
+
+# Enough features to estimate alpha.
+ALPHA_FEATURES = 10_000
+# Factors may use this share of the degrees of freedom that a feature's gaps leave it.
+MOST_OWN_FREEDOM = 0.6
+# Where more of the features than this change, their effects cannot be told from a factor's.
+MOST_CHANGED = 0.3
+# A covariate that the factors explain more of than this, such as tumour against normal tissue, is
+# more likely their cause than confounded with them. Adjusting would erase its effects.
+MOST_EXPLAINED = 0.6
+# Correlation between the features' residuals is measured on at most, and at least, this many.
+MOST_CORRELATED, FEWEST_CORRELATED = 200, 20
+# The null's variance may move by this many of the deviations that such correlation gives it.
+MOST_DEVIATIONS = 3
+# For each feature that is called, between these numbers are taken to have changed.
+CHANGED_PER_CALL = (3, 1)
+# Tukey's biweight, in standard deviations.
+BIWEIGHT, REWEIGHTINGS = 4.685, 12
+
+
+@dataclass(frozen=True)
+class Adjusted:
+    estimates: Estimates
+    tests: Tests
+    inseparable: np.ndarray  # effects: those that cannot be told from the factors'
+    scarce: np.ndarray  # features: those with too few values to spare for the factors
+
+
+def adjust(regression: Regression, marginal: Estimates) -> Adjusted | None:
+    """None if there are too few samples or features."""
+    given, scores = regression.given, hidden_scores(regression)
+    if not (n_factors := scores.shape[1]):
+        return None
+    regressors, freedom = regression.marginal.with_factors(scores), marginal.freedom.sum(axis=0)
+    regression, scarce = regression.given_factors(scores), n_factors > MOST_OWN_FREEDOM * freedom
+    chunks = regression.chunks(regressors)
+
+    # A small table is fitted once. A large one's fits are too large to keep.
+    @lru_cache(MOST_KEPT if len(chunks) <= MOST_KEPT else 0)
+    def fit(start: int, stop: int) -> Fit:
+        return regression.fit(regressors, slice(start, stop))
+
+    def estimates(wanted: Regressors, chunks: list[slice], terms: dict) -> Estimates:
+        fits = (fit(chunk.start, chunk.stop) for chunk in chunks)
+        return Estimates.join([each.estimates(wanted, terms) for each in fits])
+
+    some = chunks[:: given.n_features // ALPHA_FEATURES + 1]
+    chosen = np.concatenate([np.arange(*chunk.indices(given.n_features)) for chunk in some])
+    first = estimates(regressors, some, {})
+    usable = first.testable & ~scarce[chosen]
+    if (unknown := usable.sum(axis=1) < FEWEST_FEATURES).all():
+        return None
+    start = Tests.of(first, given.levels[chosen], given.view_codes[chosen])
+    alpha, covariances = _confounding(start, first.loadings, usable, len(scores))
+    found = estimates(regressors.less_factors(alpha), chunks, regression.hypotheses.terms)
+    doubt = np.array([(each @ found.loadings * found.loadings).sum(axis=0) for each in covariances])
+    # The scores were fitted to these same features.
+    left = 1 - n_factors / given.n_features
+    found = replace(
+        found, known=found.known + doubt, mean_squares=found.mean_squares / left,
+        freedom=found.freedom * left * ~scarce, testable=found.testable & ~scarce,
+    )  # fmt: skip
+    tests = Tests.of(found, given.levels, given.view_codes)
+    called = (tests.q_values < 0.05).sum(axis=1)
+
+    # R^2 of the covariate on the factors, adjusted for their number.
+    ratios = found.unscaled[:, chosen] / first.unscaled
+    inflation = np.array([_median(each[own], 1) for each, own in zip(ratios, usable, strict=True)])
+    explained = 1 - 1 / (inflation * (1 - n_factors / freedom.max()))
+    dense = called > MOST_CHANGED * tests.testable.sum(axis=1)
+
+    spaced = slice(None, None, given.n_features // MOST_CORRELATED + 1)
+    if len(chunks) == 1:
+        correlation = _correlation(fit(0, chunks[0].stop), spaced)
+    else:
+        correlation = _correlation(regression.fit(regressors, spaced), slice(None))
+    used = marginal.freedom.max(axis=1) - first.freedom.max(axis=1)
+    tests = _with_empirical_null(tests, called, correlation, used)
+    return Adjusted(found, tests, unknown | dense | (explained > MOST_EXPLAINED), scarce)
+
+
+def _correlation(fit: Fit, features: slice) -> np.ndarray:
+    """In each stratum, the mean r^2 between features' residuals, beyond chance and its error."""
+    found = []
+    for residuals, freedom in zip(fit.strata(features), fit.freedom[:, features], strict=True):
+        lengths = np.sqrt(np.einsum("ij,ij->j", residuals, residuals))
+        chosen = (freedom >= max(0.8 * freedom.max(), 2)) & (lengths > 0)
+        found.append(0.0)
+        if (count := chosen.sum()) >= FEWEST_CORRELATED:
+            units = residuals.compress(chosen, axis=1) / lengths[chosen]
+            gram = units.T @ units if len(units) > count else units @ units.T
+            mean = (np.vdot(gram, gram) - count) / (count * (count - 1))
+            found[-1] = max(mean - (1 + 4 / count) / freedom.max(), 0)
+    return np.array(found)
+
+
+def _with_empirical_null(
+    tests: Tests, called: np.ndarray, correlation: np.ndarray, n_factors: np.ndarray
+) -> Tests:
+    """Factors too faint to be found widen or narrow all the unchanged features' statistics.
+
+    Features with a mean squared correlation r^2 are worth 1 / r^2 independent ones. So K scores
+    fitted to them leave variances too small by a share K r^2, give or take sqrt(2 r^2). Within
+    that range the median statistic decides, as far as the number of changed features is known.
+    Where features are independent, a wide null is a sign of many faint effects, and stays.
+    """
+    if not correlation.any():
+        return tests
+    middles = np.full((len(called), 2), 0.5)
+    for k, (p_values, own) in enumerate(zip(tests.p_values, tests.testable, strict=True)):
+        ranks = (own.sum() + called[k] * np.array(CHANGED_PER_CALL)) // 2
+        if ranks[0] < own.sum():
+            middles[k] = np.sort(p_values[own])[ranks]
+    least, most = (ndtri(middles.T / 2) / ndtri(0.25)) ** 2
+    room = 1 + MOST_DEVIATIONS * np.sqrt(2 * correlation.max())
+    expected = 1 + (n_factors * correlation).max()
+    widths = np.clip(expected, least, most).clip(expected / room, expected * room)[:, None]
+    return replace(tests, variances=tests.variances * widths)
+
+
+def _median(values: np.ndarray, otherwise: float) -> float:
+    return np.partition(values, len(values) // 2)[len(values) // 2] if len(values) else otherwise
+
+
+def _confounding(
+    tests: Tests, loadings: np.ndarray, usable: np.ndarray, n_samples: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each effect's alpha and its sandwich covariance, by least squares with Tukey's biweight."""
+    alphas, covariances = [], []
+    # A prior of unit variance on each covariate's correlation with a factor, or thereabouts.
+    ridge = np.eye(len(loadings)) / n_samples
+    for effects, variances, own in zip(tests.effects, tests.variances, usable, strict=True):
+        errors = np.sqrt(variances[own])
+        effects, scaled = effects[own] / errors, loadings.compress(own, axis=1) / errors
+        weights, alpha = np.ones(len(effects)), np.zeros(len(loadings))
+        for _ in range(REWEIGHTINGS):
+            weighted = scaled * weights
+            before, alpha = alpha, np.linalg.solve(weighted @ scaled.T + ridge, weighted @ effects)
+            residuals = effects - alpha @ scaled
+            # While alpha is still far off, the residuals are wider than they should be.
+            least = float(np.sqrt(1 + alpha @ alpha / n_samples))
+            usual = max(1.4826 * _median(np.abs(residuals), 0), least)
+            spread = (residuals / (BIWEIGHT * usual)) ** 2
+            weights = np.maximum(1 - spread, 0) ** 2
+            if np.abs(alpha - before).max() < 1e-3 * np.sqrt(n_samples):
+                break
+        slope = (np.sqrt(weights) * (1 - 5 * spread)).sum() / max(len(weights), 1)
+        inverse = np.linalg.inv(slope * scaled @ scaled.T + ridge)
+        influence = inverse @ (scaled * (weights * residuals))
+        alphas.append(alpha)
+        covariances.append(influence @ influence.T)
+    return np.array(alphas), np.array(covariances)

@@ -1,0 +1,241 @@
+"""Weighted least squares for many features at once, each with weights of its own.
+
+The design is a mean for each of many groups, and a few dense columns x. The groups' block of the
+information is diagonal, so it is eliminated, and time is linear in their number:
+
+    t_g = sum w + penalty,    m_g = sum w x / t_g,    S = sum w x x' - sum_g t_g m_g m_g'.
+
+A penalty of 1 / lambda makes the means random, with lambda times the variance of the noise.
+Features are on the last axis, which has length one where they all have the same weights.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+# For each sample. Keeps an effect at zero, with a huge error, where gaps leave it undetermined.
+RIDGE = 1e-11
+# A pivot under this many ridges marks a column that the others determine.
+DEPENDENT = 1e4
+FEW_GROUPS = 12
+
+
+class Groups:
+    """Sums and means over groups of samples."""
+
+    def __init__(self, codes: np.ndarray) -> None:
+        self.codes, self.sizes = codes, np.bincount(codes)
+        self.indicator: Any
+        if len(self.sizes) <= FEW_GROUPS:
+            self.indicator = (codes == np.arange(len(self.sizes))[:, None]).astype(float)
+        else:
+            self.indicator = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        return self.indicator @ values
+
+    def means(self, values: np.ndarray) -> np.ndarray:
+        return self.sums(values) / self.sizes[:, None]
+
+    def centred(self, values: np.ndarray) -> np.ndarray:
+        return values - self.means(values)[self.codes]
+
+    @cached_property
+    def rows(self) -> list[slice | np.ndarray]:
+        """Of each group; as slices, which copy nothing, where they can be."""
+        parts = np.split(np.argsort(self.codes, kind="stable"), np.cumsum(self.sizes)[:-1])
+        return [slice(x[0], x[-1] + 1) if x[-1] - x[0] < len(x) else x for x in parts]
+
+
+@dataclass(frozen=True)
+class Centred:
+    """Values about their groups' means, which every fit with weights by group starts from."""
+
+    means: np.ndarray  # groups x features
+    parts: list[np.ndarray]  # each group's rows
+    squares: np.ndarray  # groups x features
+
+    @classmethod
+    def of(cls, groups: Groups, values: np.ndarray) -> "Centred":
+        means = groups.means(values)
+        parts = [values[rows] - mean for rows, mean in zip(groups.rows, means, strict=True)]
+        return cls(means, parts, np.array([np.einsum("ij,ij->j", part, part) for part in parts]))
+
+
+@dataclass(frozen=True)
+class Layout:
+    groups: Groups
+    dense: np.ndarray  # samples x columns, each of about unit variance
+
+    @cached_property
+    def centred(self) -> Centred:
+        return Centred.of(self.groups, self.dense)
+
+    @cached_property
+    def scatters(self) -> np.ndarray:
+        """Groups x columns x columns."""
+        return np.array([part.T @ part for part in self.centred.parts])
+
+
+@dataclass(frozen=True)
+class Combinations:
+    """Linear combinations of the coefficients, one in each row."""
+
+    dense: np.ndarray
+    groups: Any = None  # a matrix, dense or sparse, unless the groups' means play no part
+
+
+class Information:
+    """The design under some weights: samples x features, or groups x features if `by_group`."""
+
+    def __init__(
+        self, layout: Layout, weights: np.ndarray, by_group: bool = False, penalty: Any = 0.0
+    ) -> None:
+        groups, dense = layout.groups, layout.dense
+        ridge, width = RIDGE * len(dense), dense.shape[1]
+        self.layout, self.weights, self.by_group = layout, weights, by_group
+        self.sums = weights * groups.sizes[:, None] if by_group else groups.sums(weights)
+        self.totals = np.maximum(self.sums + penalty, ridge)
+        if by_group:
+            self.centres = layout.centred.means[:, :, None]
+            matrix = (layout.scatters.reshape(len(groups), -1).T @ weights).reshape(
+                width, width, -1
+            )
+        else:
+            self.centres = np.empty((len(groups), width, weights.shape[1]))
+            matrix = np.zeros((width, width, weights.shape[1]))
+            for k, column in enumerate(dense.T):
+                self.centres[:, k] = (groups.indicator * column) @ weights / self.totals
+                matrix[k:, k] = (dense[:, k:].T * column) @ weights
+            matrix -= cross_products(self.centres * np.sqrt(self.totals)[:, None])
+        self.root = cholesky(matrix, ridge)
+        pivots = np.diagonal(self.root) ** 2
+        self.dense_rank = (pivots > DEPENDENT * ridge).sum(axis=1)
+        self.rank = self.dense_rank + (self.sums > 0).sum(axis=0)
+
+    def solve(self, values: np.ndarray) -> "Solution":
+        """Under weights by sample. `values` must be finite, also where their weight is zero."""
+        groups = self.layout.groups
+        means = groups.sums(values * self.weights) / self.totals
+        products = self.layout.dense.T @ ((values - means[groups.codes]) * self.weights)
+        return Solution(self, values, means, self._slopes(products))
+
+    def solve_by_group(self, values: np.ndarray, centred: Centred) -> tuple["Solution", np.ndarray]:
+        """Also each group's sum of squared residuals, with no second pass over the values."""
+        pairs = zip(self.layout.centred.parts, centred.parts, strict=True)
+        products = np.array([dense.T @ part for dense, part in pairs])
+        slopes = self._slopes(np.einsum("gkf,gf->kf", products, self.weights))
+        explained = np.einsum("gkf,kf->gf", 2 * products - self.layout.scatters @ slopes, slopes)
+        squares = np.maximum(centred.squares - explained, 1e-15 * centred.squares)
+        return Solution(self, values, centred.means, slopes), squares
+
+    def _slopes(self, products: np.ndarray) -> np.ndarray:
+        return backward(self.root, forward(self.root, products[None])[0])
+
+    def directions(self, combinations: Combinations) -> np.ndarray:
+        """u: each combination's weights on the slopes, once the groups' means are eliminated."""
+        directions = combinations.dense[:, :, None]
+        if combinations.groups is None:
+            return directions
+        shifts = combinations.groups @ self.centres.reshape(len(self.centres), -1)
+        return directions - shifts.reshape(len(directions), *self.centres.shape[1:])
+
+    def variances(self, combinations: Combinations) -> np.ndarray:
+        """u' S^-1 u + sum_g l_g^2 / t_g, for noise of unit variance."""
+        white = forward(self.root, self.directions(combinations))
+        variances = np.einsum("tkf,tkf->tf", white, white)
+        if combinations.groups is None:
+            return variances
+        return variances + combinations.groups**2 @ (1 / self.totals)
+
+
+@dataclass(frozen=True)
+class Solution:
+    information: Information
+    values: np.ndarray  # samples x features
+    means: np.ndarray  # groups x features: of the values
+    slopes: np.ndarray  # dense columns x features
+
+    @cached_property
+    def intercepts(self) -> np.ndarray:
+        """Groups x features."""
+        return self.means - np.einsum("gkf,kf->gf", self.information.centres, self.slopes)
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        return self.residuals_of(slice(None))
+
+    def residuals_of(self, features: slice) -> np.ndarray:
+        layout = self.information.layout
+        fitted = layout.dense @ self.slopes[:, features]
+        fitted += self.intercepts[:, features][layout.groups.codes]
+        return np.subtract(self.values[:, features], fitted, out=fitted)
+
+    def effects(self, combinations: Combinations) -> np.ndarray:
+        directions = self.information.directions(combinations)
+        effects = np.einsum("tkf,kf->tf", directions, self.slopes)
+        return (
+            effects if combinations.groups is None else effects + combinations.groups @ self.means
+        )
+
+    def wald(self, combinations: Combinations, huge: float) -> tuple[np.ndarray, np.ndarray]:
+        """e' V^-1 e for the effects e, and how many of them have a variance under `huge`.
+
+        Combinations of the groups' means must be each later group less the first.
+        """
+        information, effects = self.information, self.effects(combinations)
+        white = forward(information.root, information.directions(combinations))
+        if combinations.groups is None:
+            root = cholesky(cross_products(white.transpose(1, 0, 2)), 1 / huge**2)
+            rank = (np.diagonal(root) ** 2 < huge).sum(axis=1)
+            return (forward(root, effects[None])[0] ** 2).sum(axis=0), rank
+        # V is diag(1 / t) + white white', but for a common level. Woodbury's identity inverts it.
+        totals = information.totals[:, None]
+        effects, white = (_about_mean(each, totals) for each in (effects[:, None], white))
+        root = cholesky(cross_products(white), 1.0)
+        taken = forward(root, (white * effects).sum(axis=0)[None])
+        statistic = (effects**2).sum(axis=(0, 1)) - (taken**2).sum(axis=(0, 1))
+        return statistic.clip(0), (information.sums > 0).sum(axis=0) - 1
+
+
+def _about_mean(later: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """With a first row of zeros, about the weighted mean, and times the root of the weights."""
+    rows = np.concatenate([np.zeros_like(later[:1]), later])
+    return (rows - (rows * totals).sum(axis=0) / totals.sum(axis=0)) * np.sqrt(totals)
+
+
+def cross_products(rows: np.ndarray) -> np.ndarray:
+    """A' A for each feature, from rows x columns x features."""
+    if rows.shape[0] * rows.shape[1] < 100:
+        return np.einsum("gkf,glf->klf", rows, rows)
+    stacked = np.ascontiguousarray(rows.transpose(2, 0, 1))
+    return (stacked.transpose(0, 2, 1) @ stacked).transpose(1, 2, 0)
+
+
+def cholesky(matrix: np.ndarray, ridge: float) -> np.ndarray:
+    """The lower root of each matrix plus a ridge. LAPACK would take them one at a time."""
+    root = np.zeros(matrix.shape)
+    for k in range(len(matrix)):
+        column = matrix[k:, k] - np.einsum("ilf,lf->if", root[k:, :k], root[k, :k])
+        column[0] = np.maximum(column[0], 0) + ridge
+        root[k:, k] = column / np.sqrt(column[0])
+    return root
+
+
+def forward(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """root^-1 r, for each r in rows x columns x features."""
+    found = np.empty((*rows.shape[:2], max(rows.shape[2], root.shape[2])))
+    for k in range(len(root)):
+        found[:, k] = (rows[:, k] - np.einsum("tlf,lf->tf", found[:, :k], root[k, :k])) / root[k, k]
+    return found
+
+
+def backward(root: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """root'^-1 v, for columns x features."""
+    return forward(root[::-1, ::-1].transpose(1, 0, 2), vector[None, ::-1])[0, ::-1]
