@@ -31,7 +31,8 @@ class LoadingPosterior:
         if non_local:
             self.slab_weight *= shrinkage
         # The weights leave out exp(z^2 / 2), which would overflow.
-        self.target, self.z2, self.total_weight, self.inclusion = np.empty((4, *precision.shape))
+        self.target, self.z2, self.total_weight = np.empty((3, *precision.shape))
+        self.inclusion = np.empty_like(precision)
 
     def update(self, k: int, target: np.ndarray) -> np.ndarray:
         """Give column k its B, and return its posterior means."""

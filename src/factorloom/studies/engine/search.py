@@ -34,26 +34,36 @@ class Search:
         self, engine: Inference, ranks: Ranks, tol: float, max_iter: int, rng: np.random.Generator
     ) -> None:
         self.engine, self.ranks, self.tol, self.max_iter = engine, ranks, tol, max_iter
-        self.rng = rng
+        self.rng, self.sharing = rng, Sharing(engine, ranks)
+        self.adapted_at = -np.inf  # the objective when the engine last adapted
         self.aligned = True  # whether the columns are the same as when they were last rotated
         self.last_born = 0  # shared columns that the last of a run of births added
         self.shared_stalled = False  # whether the last change added only own columns
         self.n_studies = len(engine.sizes)
 
     def run(self) -> Fit:
+        return self._refined(self._grown(self._started()))
+
+    def _started(self) -> Fit:
         engine, ranks = self.engine, self.ranks
-        start = propose(engine.data, engine.start(), ranks.least, ranks.most, self.rng)
-        first = self._refresh(engine.step(start))
+        state = propose(engine.data, engine.start(), ranks.least, ranks.most, self.rng)
+        first = self._refresh(engine.step(state))
         fit = self._ascend(engine.adapt(first) or first.following, None, ROUGHNESS)
-        fit = settled = self._adapted(self._refreshed(fit, ROUGHNESS), ROUGHNESS)
-        sharing = Sharing(engine, ranks)
+        return self._adapted(self._refreshed(fit, ROUGHNESS), ROUGHNESS)
+
+    def _grown(self, fit: Fit) -> Fit:
+        """With all the columns that are worth having, roughly fitted."""
         # Columns are most easily matched between studies before faint ones crowd in.
-        while better := self._first_better(fit, sharing.merges(fit), ROUGHNESS):
+        while better := self._first_better(fit, self.sharing.merges(fit), ROUGHNESS):
             fit = self._accept(fit, better)
         self.last_born = 0
         while better := self._first_better(fit, self._births(fit), ROUGHNESS):
             fit = self._refreshed(self._accept(fit, better), ROUGHNESS)
         self.last_born = 0
+        return fit
+
+    def _refined(self, fit: Fit) -> Fit:
+        engine, sharing = self.engine, self.sharing
         moves: list[Move] = [
             self._births, sharing.merges, sharing.withdrawals, sharing.unmixings, sharing.demotions,
             sharing.promotions, sharing.conformities, self._realignments, self._deaths,
@@ -64,8 +74,9 @@ class Search:
         # The objective above which each move is worth trying again.
         due = {move: self._beating(fit) if move == self._births else -np.inf for move in moves}
         if fit.is_rough:
-            finer = ascend(engine, fit.last, ranks.free, self.tol, self.max_iter)
-            fit = replace(finer, trace=fit.trace + finer.trace[1:])
+            trace = fit.trace
+            fit = ascend(engine, fit.last, self.ranks.free, self.tol, self.max_iter)
+            fit = replace(fit, trace=trace + fit.trace[1:])
         while any(fit.objective > objective for objective in due.values()):
             for move in moves:
                 if fit.objective > due[move]:
@@ -76,11 +87,10 @@ class Search:
             if engine.n_passes > 10 * self.max_iter:
                 return replace(fit, converged=False)
             # Other working values shift the objective, and that is no gain.
-            before, fit = fit, self._refreshed(fit)
-            due = {move: at + fit.objective - before.objective for move, at in due.items()}
-            if fit is not settled:
-                before, fit = fit, self._adapted(fit)
-                settled = fit
+            before, fit = fit.objective, self._refreshed(fit)
+            due = {move: at + fit.objective - before for move, at in due.items()}
+            if fit.objective != self.adapted_at:
+                fit = self._adapted(fit)
         return fit
 
     def _has_no_gap(self, fit: Fit) -> bool:
@@ -94,7 +104,9 @@ class Search:
 
     def _adapted(self, fit: Fit, roughness: float = 1.0) -> Fit:
         state = self.engine.adapt(fit.last)
-        return self._ascend(state, None, roughness) if state else fit
+        fit = self._ascend(state, None, roughness) if state else fit
+        self.adapted_at = fit.objective
+        return fit
 
     def _beating(self, fit: Fit, tolerances: float = 1.0) -> float:
         """The objective that is better than a fit's by a margin that matters."""
