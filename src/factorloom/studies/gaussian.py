@@ -103,7 +103,7 @@ class StudyGaussian:
         If it `rescales`, the study may also turn out to be in another unit.
         """
         found = self._with_own_noise(values, covariates, pull)
-        if not rescales or not len(self.loadings):
+        if not rescales or not self.loadings.any():
             return found
         scores, power = found.condition(values, covariates, bartlett=True).scores, self.loadings**2
         errors = np.linalg.pinv(self.loadings / found.noise @ self.loadings.T).diagonal()

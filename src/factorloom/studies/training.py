@@ -67,6 +67,10 @@ class Training:
         for row, column in zip(*found.wild_covariates, strict=True):
             name, value = self.design.columns[column], self.encoded[row, column]
             set_aside[int(row)] = f"its {name} of {value:.6g} is far from all others"
+        for rows in samples.groups.values() if set_aside else ():
+            # A study must keep a sample. Alone in it, an outlier moves only that study's mean.
+            if all(row in set_aside for row in rows):
+                del set_aside[rows[0]]
         rows, columns = found.stray_values
         training = replace(self, set_aside=set_aside, strays=(rows, self.kept[columns]))
         if set_aside:

@@ -125,7 +125,7 @@ def tolerance(engine: Inference, state: State, tol: float) -> float:
     """A gain in the objective that is too small to matter."""
     n_studies, n_features = state.noise.shape
     sizes, n_loadings = engine.data.views.sizes, n_features * len(state.columns)
-    if len(sizes) > 1:
+    if state.columns.rate.shape[1] > 1:
         # A column that a large view has no part in must not be held to that view's standard.
         power = state.columns.rate * state.columns.slab
         has_part = power > LEAST_PART * power.max(axis=1, keepdims=True)

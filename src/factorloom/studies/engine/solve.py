@@ -60,7 +60,9 @@ def solve(
 
     # Densities of different dimension cannot be compared, so the evidence has found the start.
     engine = PosteriorMode(data, prior, settings.hyperparameters)
-    columns = replace(fit.state.columns, variances=np.zeros_like(fit.state.columns.variances))
+    columns = fit.state.columns
+    rate, slab = (x.mean(axis=1, keepdims=True) for x in (columns.rate, columns.slab))
+    columns = replace(columns, variances=np.zeros_like(columns.variances), rate=rate, slab=slab)
     state = replace(engine.start(), columns=columns, noise=fit.state.noise)
     if engine.is_sparse:
         fit = settle(engine, state, settings.loading_tol, max_iter)
