@@ -45,7 +45,9 @@ class Diagnostics:
         scores = []
         for study, rows in enumerate(training.samples.groups.values()):
             gaussian, own = fitted.gaussian(study), columns.of_study(study)
-            loadings, variances = (x.clip(max=1e6).astype(np.float32) for x in columns.in_study(study))
+            loadings, variances = (
+                x.clip(max=1e6).astype(np.float32) for x in columns.in_study(study)
+            )
             tau = (data.measured[study] / solution.fitted_noise[study]).astype(np.float32)
             strengths, parts = columns.strengths[own, study, None].astype(np.float32), []
             # A score is made of the same values, so their noise alone gives E f x = V L.

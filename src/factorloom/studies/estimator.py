@@ -43,7 +43,8 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
 
     A sample of study s is ``theta v + mean_s + Phi f + Lambda_s l + e``: the effect of its
     covariates, the study's mean, shared factors, the study's own factors, and noise whose variance
-    depends on the feature and the study. Missing values are left out of the likelihood.
+    depends on the feature and the study. Missing values are left out of the likelihood. Where the
+    data ask for it, the variational fit lets Phi differ between studies, in strength and in shape.
 
     Parameters
     ----------
@@ -54,11 +55,25 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         Each study's own factors.
     prior : {"nonlocal", "normal", "flat"}
         The slab of the spike-and-slab prior on loadings, or no spike at all. "ml" ignores it.
-    likelihood : {"auto", "gaussian", "counts"}
+    likelihood : {"auto", "gaussian", "counts", "intensities"}
         Sequencing counts, or their log(1 + x), are fitted as log(1 + count / size factor), and
-        genes with too few are set aside. Results are on that scale. "auto" recognises them.
+        genes with too few are set aside. Raw intensities are fitted as log(1 + x). Results are on
+        that scale. "auto" recognises both, in each view.
     inference : {"variational", "map", "ml"}
         Loadings integrated over, the papers' posterior mode, or maximum likelihood.
+    reference : {covariate: level}, optional
+        The level that the others are tested against. By default it is the first in sorted order.
+    contrasts : list of str
+        Further effects to test, such as "high-low" or "(a+b)/2-control".
+    interactions : list of str
+        Such as "sex:treatment".
+    views : {feature: assay} or a label for each feature, optional
+        For several assays of the same samples.
+    detection_limits : "auto", None, number or {feature: number}
+        Values at or under a limit are left-censored. Unless it is None, so are zeros that stand
+        apart from the positive values.
+    outliers : {"auto", "keep"}
+        "auto" keeps bad samples, stray values and duplicated features out of a variational fit.
     criterion : {"bic", "aic"}
         What chooses the ranks under "ml".
     max_factors : int
@@ -86,23 +101,41 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         Loadings in the table's units, their standard deviations, and the probability that each
         is not zero (1 in a dense fit).
     specific_loadings_, specific_loadings_sd_, specific_inclusion_ : {study: DataFrame}
+    strengths_ : DataFrame, studies x shared factors
+        What multiplies the loadings in each study. It is zero where the study lacks the factor.
+    departures_ : {study: DataFrame}
+        What each study adds to `loadings_`, for the factors that need it. Often empty.
+    units_ : Series
+        Each study's unit over the usual one. The strengths and the noise include it.
+    factors_ : DataFrame
+        A row for each factor: its variance, the studies that have it, and how well it replicates.
     n_nonzero_loadings_ : int
         Shared and specific loadings with an inclusion probability above a half.
     coef_ : DataFrame, features x encoded covariates
     covariate_effects_ : DataFrame
         feature, covariate, effect, standard_error, p_value and q_value, adjusted for hidden
         factors; and the last four unadjusted, as marginal_effect and so on.
-    likelihood_ : "gaussian" or "counts"
+    covariate_tests_ : DataFrame
+        The F test of each covariate or interaction that has several columns.
+    likelihood_ : "gaussian", "counts", "intensities" or "mixed"
     size_factors_ : Series or None
-        For counts, each training sample's depth over the usual one.
+        For counts, each training sample's depth over the usual one. A DataFrame for several views.
+    views_, detection_limits_ : Series by feature
     study_means_, noise_variance_ : DataFrame, features x studies
         The means are those at covariates of zero, or at their first level. `removed_means_` are
         the same, shrunk towards the overall mean, as `correct` removes them.
     variance_explained_ : DataFrame, studies x (covariates, shared, specific, noise)
     factor_variance_ : DataFrame, studies x shared factors
+    view_variance_explained_, view_factor_variance_ : the same for each view
     scores_ : DataFrame, training samples x shared factors
     log_likelihood_ : float
-        Of the training table, in its units.
+        Of the values that were fitted, in their units.
+    held_out_log_likelihood_ : Series
+        Each training sample's, nearly as if it had been left out of the fit.
+    dropped_samples_, stray_values_, duplicate_features_ : Series, DataFrame, Series
+        The outliers, and the feature that each duplicate copies.
+    noise_loadings_ : {study: DataFrame}
+        Columns that one sample carries. `noise_variance_` includes them. Often empty.
     objective_trace_, n_columns_trace_ : ndarray
         The objective, on standardised data, and the number of columns as the fit went.
     converged_ : bool
@@ -309,7 +342,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         return prediction.log_likelihoods(self, self._read(X, study, covariates), is_robust=True)
 
     def impute(self, X: Any, *, study: Any = None, covariates: Any = None) -> pd.DataFrame:
-        """`X` with each missing value replaced by its expectation, given the rest of its row."""
+        """`X` with each missing or censored value replaced by its expectation, given its row."""
         samples = self._read_as_given(X, study, covariates)
         result = prediction.impute(self, samples)
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
@@ -332,11 +365,12 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
     ) -> pd.DataFrame:
         """`X` without the study's effects, nor those of the covariates named in `remove`.
 
-        Each study is moved to the overall mean, and has its noise rescaled to the pooled variance
-        (unless `keep_noise`). Its own factors may well be biology, and stay unless `keep_specific`
-        is False. A removed covariate is set to its training mean. Missing values stay missing, and
-        columns that the model does not cover stay as they are. Counts come back as `normalise`
-        gives them.
+        Each study is moved to the overall mean and the usual unit, and has its noise rescaled to
+        the pooled variance (unless `keep_noise`).
+        Its own factors may well be biology, and stay unless `keep_specific`
+        is False. A removed covariate is set to its training mean. Missing values stay missing, stray
+        ones become so, and censored ones are filled in. Columns that the model does not cover stay
+        as they are. Counts and intensities come back as `normalise` gives them.
         """
         samples = self._read(X, study, covariates)
         names = [remove] if isinstance(remove, str) else list(() if remove is None else remove)

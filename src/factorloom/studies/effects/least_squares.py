@@ -118,6 +118,9 @@ class Information:
         pivots = np.diagonal(self.root) ** 2
         self.dense_rank = (pivots > DEPENDENT * ridge).sum(axis=1)
         self.rank = self.dense_rank + (self.sums > 0).sum(axis=0)
+        if not by_group:
+            # Rounding can leave a pivot where there are too few values for one.
+            self.rank = np.minimum(self.rank, np.count_nonzero(weights, axis=0))
 
     def solve(self, values: np.ndarray) -> "Solution":
         """Under weights by sample. `values` must be finite, also where their weight is zero."""

@@ -64,7 +64,7 @@ class TobitFit:
         """`per_mean` is the number of samples for each coefficient of the design."""
         seen = weights * ~censored
         solution = Information(layout, seen).solve(values)
-        freedom = ((seen > 0).sum(axis=0) - solution.information.rank).clip(0).astype(float)
+        freedom = ((seen > 0).sum(axis=0) - solution.information.rank).astype(float)
         mean_square = (seen * solution.residuals**2).sum(axis=0) / freedom.clip(1)
         of_seen, (rows, columns) = mean_square, np.nonzero(censored)
         thresholds, given = detection.thresholds[columns], weights[rows, columns]

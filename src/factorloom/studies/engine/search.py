@@ -65,12 +65,12 @@ class Search:
     def _refined(self, fit: Fit) -> Fit:
         engine, sharing = self.engine, self.sharing
         moves: list[Move] = [
-            self._births, sharing.merges, sharing.withdrawals, sharing.unmixings, sharing.demotions,
-            sharing.promotions, sharing.conformities, self._realignments, self._deaths,
-            sharing.splits, self._exchanges, self._reseedings, self._sparsifications,
+            self._births, sharing.merges, sharing.simplifications, sharing.unmixings,
+            sharing.demotions, sharing.promotions, sharing.conformities, self._realignments,
+            self._deaths, sharing.splits, self._exchanges, self._reseedings, self._sparsifications,
         ]  # fmt: skip
         if self._has_no_gap(fit):
-            moves = [sharing.merges, sharing.withdrawals, self._realignments, self._reseedings]
+            moves = [sharing.merges, sharing.simplifications, self._realignments, self._reseedings]
         # The objective above which each move is worth trying again.
         due = {move: self._beating(fit) if move == self._births else -np.inf for move in moves}
         if fit.is_rough:
@@ -81,9 +81,9 @@ class Search:
             for move in moves:
                 if fit.objective > due[move]:
                     passes = engine.n_passes
-                    fit = self._repeat(move, fit, simplifies=move == sharing.withdrawals)
+                    fit = self._repeat(move, fit, simplifies=move == sharing.simplifications)
                     due[move] = self._beating(fit, PATIENCE if engine.n_passes > passes else 1)
-            fit = self._repeat(sharing.withdrawals, fit, simplifies=True)
+            fit = self._repeat(sharing.simplifications, fit, simplifies=True)
             if engine.n_passes > 10 * self.max_iter:
                 return replace(fit, converged=False)
             # Other working values shift the objective, and that is no gain.

@@ -26,7 +26,19 @@ class Sharing:
     engine: Inference
     ranks: Ranks
 
-    def withdrawals(self, fit: Fit) -> Iterator[State]:
+    def simplifications(self, fit: Fit) -> Iterator[State]:
+        """What follows from the meaning of a shared factor, and is not left to the objective."""
+        yield from self._withdrawals(fit)
+        # A column that departs as far as it may is only a holder for the studies' own factors.
+        columns = fit.state.columns
+        for k in columns.departing.tolist():
+            power = (columns.loadings[k] ** 2 + columns.variances[k]).mean()
+            if columns.departure[k] > 0.9 * MOST_DEPARTURE * power:
+                takers = np.flatnonzero(self.ranks.free[1:] & (columns.strengths[k] > 0))
+                if len(takers):
+                    yield fit.state.with_columns(_copied(columns, k, takers))
+
+    def _withdrawals(self, fit: Fit) -> Iterator[State]:
         """Shared columns taken from the studies that have no use for them."""
         columns, sizes = fit.state.columns, self.engine.sizes
         n = columns.n_shared
@@ -75,19 +87,14 @@ class Sharing:
             yield fit.state.with_columns(columns.with_departure(0 * columns.departure))
 
     def splits(self, fit: Fit) -> Iterator[State]:
-        """A shared column given to each study, in case it is a blend of their own."""
-        columns, n = fit.state.columns, fit.state.columns.n_shared
-        worth = fit.worth[:n]
-        power = (columns.loadings[:n] ** 2 + columns.variances[:n]).mean(axis=1)
-        apart = np.flatnonzero(columns.departure[:n] > 0.9 * MOST_DEPARTURE * power)
-        weakest = np.argsort(worth)[:1]
-        for chosen in (apart, weakest[worth[weakest] < 1.5]):
-            trial = columns
-            for k in chosen[::-1]:
-                takers = np.flatnonzero(self.ranks.free[1:] & (columns.strengths[k] > 0))
-                trial = _copied(trial, k, takers) if 2 <= len(takers) <= 4 else trial
-            if trial is not columns:
-                yield fit.state.with_columns(trial)
+        """The weakest shared column given to each study, in case it is a blend of their own."""
+        columns = fit.state.columns
+        worth = fit.worth[: columns.n_shared]
+        if len(worth) and worth.min() < 1.5:
+            k = int(worth.argmin())
+            takers = np.flatnonzero(self.ranks.free[1:] & (columns.strengths[k] > 0))
+            if 2 <= len(takers) <= 4:
+                yield fit.state.with_columns(_copied(columns, k, takers))
 
     def promotions(self, fit: Fit) -> Iterator[State]:
         """A column given to the studies that lack it, if they have use for it.
