@@ -1,15 +1,12 @@
 """The tests of covariates: power and level, in simulations and in real noise, and their cost.
 
-python benchmarks/studies_tests.py [tests] [dropout] [subjects] [tables] [cost] [peers]
+python benchmarks/studies_tests.py [tests] [dropout] [subjects] [tables] [cost]
 """
 
-import subprocess
 import sys
-import tempfile
 import time
 import tracemalloc
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -20,18 +17,6 @@ from factorloom.studies.design import Design
 from factorloom.studies.effects import Observations, effect_tables
 
 SEEDS = range(2000, 2100)
-PEERS = """
-suppressMessages({library(edgeR); library(sva)})
-for (path in commandArgs(TRUE)) {
-  table <- as.matrix(read.csv(path, header = FALSE))
-  design <- model.matrix(~ table[, 1])
-  counts <- calcNormFactors(DGEList(t(table[, -1])))
-  q <- function(design) p.adjust(eBayes(lmFit(voom(counts, design), design))$p.value[, 2], "BH")
-  capture.output(hidden <- sva(voom(counts, design)$E, design, design[, 1]))
-  adjusted <- if (hidden$n.sv) q(cbind(design, hidden$sv)) else q(design)
-  write.table(cbind(adjusted, q(design)), path, row.names = FALSE, col.names = FALSE)
-}
-"""
 
 
 def planted(counts, n, fold, random, depth=1.0):
@@ -227,23 +212,7 @@ def cost():
         tracemalloc.stop()
 
 
-def peers():
-    """voom with and without SVA, on the same draws. It needs R, with edgeR and sva."""
-    for name, draw in count_cases().items():
-        draws = [draw(np.random.default_rng(seed)) for seed in SEEDS[:20]]
-        with tempfile.TemporaryDirectory() as folder:
-            script, paths = Path(folder, "peers.R"), [Path(folder, f"{n}.csv") for n in SEEDS[:20]]
-            script.write_text(PEERS)
-            for path, (X, group, _) in zip(paths, draws, strict=True):
-                np.savetxt(path, np.column_stack([group, X]), "%d", ",")
-            subprocess.run(["Rscript", script, *paths], check=True)
-            changed = draws[0][2]
-            found = [tally(np.loadtxt(path).T, changed, changed) for path in paths]
-        run(name, draw, SEEDS[:20])
-        show(f"{name}, voom with SVA", found, "voom")
-
-
 if __name__ == "__main__":
-    for part in (tests, dropout, subjects, tables, cost, peers):
+    for part in (tests, dropout, subjects, tables, cost):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

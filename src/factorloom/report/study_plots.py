@@ -51,9 +51,12 @@ def standardised(model: FactorRegression) -> tuple[pd.DataFrame, dict[Any, pd.Da
     """Shared and specific loadings over each feature's standard deviation within studies."""
     shared, specific = model.loadings_, model.specific_loadings_
     own = np.column_stack([(table.to_numpy() ** 2).sum(axis=1) for table in specific.values()])
-    variance = model.noise_variance_ + own + (shared.to_numpy() ** 2).sum(axis=1, keepdims=True)
-    pooled = np.average(variance, axis=1, weights=model.study_sizes_)
-    scaled = {study: table.div(variance[study] ** 0.5, axis=0) for study, table in specific.items()}
+    # In the usual unit.
+    variance = (model.noise_variance_ + own) / model.units_**2
+    variance += (shared.to_numpy() ** 2).sum(axis=1, keepdims=True)
+    pooled, deviations = np.average(variance, axis=1, weights=model.study_sizes_), variance**0.5
+    deviations *= model.units_
+    scaled = {study: table.div(deviations[study], axis=0) for study, table in specific.items()}
     return shared.div(pooled**0.5, axis=0), scaled
 
 

@@ -31,9 +31,13 @@ def findings(model: FactorRegression, validation: Validation | None = None) -> l
     lines = [f"No factor {'is shared by the studies' if several else 'was found'}."]
     if model.n_factors_:
         by_all = (model.strengths_ > 0).all().sum()
-        whom = "all studies" if by_all == model.n_factors_ else f"all studies ({by_all}) or by some"
+        whom = (
+            "shared by all studies"
+            if by_all == model.n_factors_
+            else f"of which all studies share {by_all}"
+        )
         lines = [
-            f"{count(model.n_factors_, 'factor')}{f', shared by {whom},' * several} "
+            f"{count(model.n_factors_, 'factor')}{f', {whom},' * several} "
             f"explain{'s' * (model.n_factors_ == 1)} {shares['shared']:.0%} of the variance"
             f"{' within them' * several}.",
             *_replication(model),

@@ -33,86 +33,44 @@ class Diagnostics:
 
     @classmethod
     def of(cls, fitted: Fitted) -> "Diagnostics":
-        training, solution, data = fitted.training, fitted.solution, fitted.data
-        columns = solution.columns
+        training, data, columns = fitted.training, fitted.data, fitted.solution.columns
         halves = _halves(columns, data.sizes)
-        # In each half, a loading is B / A, the slope of the feature on that factor alone.
-        target, precision = np.zeros((2, 2, *columns.loadings.shape), np.float32)
-        total, most, carrier = *np.zeros((2, len(columns))), np.zeros(len(columns), int)
-        likelihood, held_out = np.zeros((2, len(training.encoded)))
+        slopes = np.zeros((2, 2, *columns.loadings.shape), np.float32)
+        likelihood, optimism = np.zeros((2, len(training.encoded)))
         is_fitted = np.zeros(len(likelihood), bool)
         is_fitted[training.rows] = True
         scores = []
-        for study, rows in enumerate(training.samples.groups.values()):
-            gaussian, own = fitted.gaussian(study), columns.of_study(study)
-            loadings, variances = (
-                x.clip(max=1e6).astype(np.float32) for x in columns.in_study(study)
+        for number, rows in enumerate(training.samples.groups.values()):
+            study, gaussian, own = (
+                _Study(fitted, number),
+                fitted.gaussian(number),
+                columns.of_study(number),
             )
-            tau = (data.measured[study] / solution.fitted_noise[study]).astype(np.float32)
-            strengths, parts = columns.strengths[own, study, None].astype(np.float32), []
-            # A score is made of the same values, so their noise alone gives E f x = V L.
-            inner = np.eye(len(own)) + loadings * tau @ loadings.T
-            echo, weights = np.linalg.inv(inner).astype(np.float32) @ loadings, strengths * tau
+            scores.append(np.empty((len(rows), len(own))))
             for chunk in row_chunks(len(rows), data.n_features):
                 some = rows[chunk]
-                found = gaussian.condition(
-                    training.values(some, training.kept), training.encoded[some]
+                values = training.values(some, training.kept)
+                scores[-1][chunk], likelihood[some], noise = gaussian.condition(
+                    values, training.encoded[some]
                 )
-                parts.append(found.scores)
-                f = (found.scores * is_fitted[some, None]).astype(np.float32)
-                noise = np.divide(found.noise, data.scale * training.units[study], dtype=np.float32)
+                used = slice(None) if is_fitted[some].all() else is_fitted[some]
+                f = scores[-1][chunk][used].astype(np.float32)
+                noise = np.divide(
+                    noise[used], data.scale * training.units[number], dtype=np.float32
+                )
+                residual = f @ study.loadings + noise
+                slopes[:, :, own] += study.slopes(f, residual, halves[own, number])
+                optimism[some[used]] = study.optimism(f, residual, noise)
 
-                first = np.where(
-                    halves[own, study] == BY_SAMPLE,
-                    np.arange(len(f))[:, None] % 2,
-                    halves[own, study],
-                )
-                signal = f @ loadings
-                signal += noise
-                for half in (0, 1):
-                    inside = (first == half) & is_fitted[some, None]
-                    part = f * inside
-                    cross = part.T @ signal - inside.sum(axis=0, dtype=np.float32)[:, None] * echo
-                    target[half, own] += cross * weights
-                    precision[half, own] += np.vecdot(part.T, part.T)[:, None] * strengths * weights
-
-                # Left out, a value's residual would be e / (1 - h), with h its leverage.
-                free = (f * f) @ (variances * -tau)
-                free += (1 - data.leverage[study] / data.observed[study].clip(1)).astype(np.float32)
-                free[~is_fitted[some]] = 1
-                growth = 1 / np.square(np.maximum(free, 1 - MOST_LEVERAGE, out=free), out=free) - 1
-                lost = (np.square(noise, out=noise) * growth) @ (1 / solution.noise[study]).astype(
-                    np.float32
-                )
-                likelihood[some], held_out[some] = (
-                    found.log_likelihood,
-                    found.log_likelihood - lost / 2,
-                )
-
-                power = (f * strengths.T) ** 2
-                total[own] += power.sum(axis=0)
-                higher = power.max(axis=0) > most[own]
-                carrier[own[higher]] = some[power.argmax(axis=0)[higher]]
-                most[own] = np.maximum(most[own], power.max(axis=0))
-            scores.append(np.vstack(parts))
         draws = (columns.strengths > 0) @ data.free_sizes
-        carrier[most <= _largest_share(draws) * total] = -1
-        noise_share = (
-            (data.sizes @ solution.fitted_noise / data.sizes.sum()).clip(max=1).astype(np.float32)
-        )
+        noise_share = (data.sizes @ fitted.solution.fitted_noise / data.sizes.sum()).clip(max=1)
+        replication = _agreement(slopes[0], slopes[1], columns, noise_share.astype(np.float32))
+        replication[draws < FEWEST_TO_REPLICATE] = np.nan
+        carrier, carried = _largest_scores(fitted, scores, is_fitted)
+        carrier[carried <= _largest_share(draws)] = -1
         between = (halves != BY_SAMPLE).any(axis=1)
         return cls(
-            scores,
-            likelihood,
-            held_out,
-            np.where(
-                draws < FEWEST_TO_REPLICATE,
-                np.nan,
-                _agreement(target, precision, columns, noise_share),
-            ),
-            between,
-            carrier,
-            most / (total + 1e-30),
+            scores, likelihood, likelihood - optimism, replication, between, carrier, carried
         )
 
     def take(self, order: np.ndarray, columns: Columns) -> "Diagnostics":
@@ -123,6 +81,68 @@ class Diagnostics:
             scores.append(own[:, places.searchsorted(order[np.isin(order, places)])])
         by_column = ("replication", "between_studies", "carrier", "carried")
         return replace(self, scores=scores, **{x: getattr(self, x)[order] for x in by_column})
+
+
+class _Study:
+    """One study's fit, in the engine's units. Single precision is ample, and twice as fast.
+
+    Its methods take rows: their scores f, their residuals r from the design, and their noise e.
+    """
+
+    def __init__(self, fitted: Fitted, study: int) -> None:
+        data, solution, columns = fitted.data, fitted.solution, fitted.solution.columns
+        (loadings, variances), measured = columns.in_study(study), data.measured[study]
+        self.loadings = loadings.astype(np.float32)
+        self.tau = (measured / solution.fitted_noise[study]).astype(np.float32)
+        self.new_tau = (measured / solution.noise[study]).astype(np.float32)
+        self.strengths = columns.strengths[columns.of_study(study), study, None].astype(np.float32)
+        self.doubt = variances.clip(max=1e6).astype(np.float32) * self.tau
+        self.design_leverage = (data.leverage[study] / data.observed[study].clip(1)).astype(
+            np.float32
+        )
+        # A score is made of the same values, so their noise alone gives E f r = V L.
+        inner = np.eye(len(loadings)) + self.loadings * self.tau @ self.loadings.T
+        self.echo = np.linalg.inv(inner).astype(np.float32) @ self.loadings
+
+    def slopes(self, f: np.ndarray, residual: np.ndarray, halves: np.ndarray) -> np.ndarray:
+        """(B, A) x halves x columns x features: B / A is a feature's slope on a factor alone."""
+        first = np.where(halves == BY_SAMPLE, np.arange(len(f))[:, None] % 2, halves)
+        inside = np.array([first.T == 0, first.T == 1], np.float32)
+        parts, weights = inside * f.T, self.strengths * self.tau
+        found = np.empty((2, 2, *self.loadings.shape), np.float32)
+        found[0] = parts @ residual - inside.sum(axis=2, keepdims=True) * self.echo
+        found[1] = np.vecdot(parts, parts)[..., None] * self.strengths
+        found *= weights
+        return found
+
+    def optimism(self, f: np.ndarray, residual: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """How much lower each row's log-likelihood would be, had the fit not seen it.
+
+        With h a value's leverage, its prediction would be m = r - e / (1 - h). The row's scores
+        would then shrink by the t that minimises sum tau (r - t m)^2 + t^2 f'f.
+        """
+        free = (1 - self.design_leverage) - (f * f) @ self.doubt
+        predicted = residual - noise / np.maximum(free, 1 - MOST_LEVERAGE, out=free)
+        pairs = (noise, noise), (residual, residual), (residual, predicted), (predicted, predicted)
+        left, total, cross, power = ((a * b) @ self.new_tau for a, b in pairs)
+        prior = np.vecdot(f, f)
+        return (total - cross.clip(0) ** 2 / (power + prior + 1e-20) - left - prior).clip(0) / 2
+
+
+def _largest_scores(
+    fitted: Fitted, scores: list[np.ndarray], is_fitted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, the row with the largest score, and its share of their sum of squares."""
+    columns = fitted.solution.columns
+    total, most, carrier = *np.zeros((2, len(columns))), np.zeros(len(columns), int)
+    for study, rows in enumerate(fitted.training.samples.groups.values()):
+        own = columns.of_study(study)
+        power = (scores[study] * columns.strengths[own, study]) ** 2 * is_fitted[rows, None]
+        total[own] += power.sum(axis=0)
+        higher = power.max(axis=0) > most[own]
+        carrier[own[higher]] = rows[power.argmax(axis=0)[higher]]
+        most[own] = np.maximum(most[own], power.max(axis=0))
+    return carrier, most / (total + 1e-30)
 
 
 def _halves(columns: Columns, sizes: np.ndarray) -> np.ndarray:

@@ -366,11 +366,11 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         """`X` without the study's effects, nor those of the covariates named in `remove`.
 
         Each study is moved to the overall mean and the usual unit, and has its noise rescaled to
-        the pooled variance (unless `keep_noise`).
-        Its own factors may well be biology, and stay unless `keep_specific`
-        is False. A removed covariate is set to its training mean. Missing values stay missing, stray
-        ones become so, and censored ones are filled in. Columns that the model does not cover stay
-        as they are. Counts and intensities come back as `normalise` gives them.
+        the pooled variance (unless `keep_noise`). Its own factors may well be biology, and stay
+        unless `keep_specific` is False. A removed covariate is set to its training mean. Missing
+        values stay missing, stray ones become so, and censored ones are filled in. Columns that the
+        model does not cover stay as they are. Counts and intensities come back as `normalise` gives
+        them.
         """
         samples = self._read(X, study, covariates)
         names = [remove] if isinstance(remove, str) else list(() if remove is None else remove)
