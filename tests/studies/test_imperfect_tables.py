@@ -55,6 +55,8 @@ def test_a_wild_covariate_is_named_and_costs_no_discoveries():
     assert "covariate_1 of -999" in model.notes_[0]
     found, wanted = ((x.covariate_effects_["q_value"] < 0.05).sum() for x in (model, fit(DATA.X)))
     assert found >= 0.95 * wanted
+    corrected = model.correct(DATA.X, **GIVEN | {"covariates": covariates})
+    assert (corrected - fit(DATA.X).correct(DATA.X, **GIVEN)).abs().max(axis=None) < 1
 
 
 def test_duplicated_features_are_no_factors():

@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 from studies_accuracy import SHAPES
 
+from factorloom.studies.copies import find_copies
 from factorloom.studies.engine.blocks import prepare
 from factorloom.studies.engine.views import Views
-from factorloom.studies.outliers import find_copies, find_outliers
+from factorloom.studies.outliers import find_outliers
 from factorloom.studies.simulate import simulate_studies
 
 NOTHING = (set(), set(), set())

@@ -20,6 +20,7 @@ from factorloom.progress import progress_bar
 from factorloom.report import study_words as words
 from factorloom.report.studies import write_new_samples_report, write_study_report
 from factorloom.studies.design import label_text, study_labels
+from factorloom.studies.engine.least_squares import row_chunks
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.reading import read_for_model
 from factorloom.studies.validation import Validation, validate_studies
@@ -208,28 +209,32 @@ def _strays(X: pd.DataFrame, corrected: pd.DataFrame) -> list[str]:
     ] * bool(cells)
 
 
-def _model_tables(model: FactorRegression) -> dict[str, pd.DataFrame]:
-    groups = [(None, model.loadings_, model.loadings_sd_, model.inclusion_)] + [
+def _loadings_detail(model: FactorRegression) -> Iterator[pd.DataFrame]:
+    """In pieces, as it has a row for every feature of every factor."""
+    groups = [("", model.loadings_, model.loadings_sd_, model.inclusion_)] + [
         (study, own, model.specific_loadings_sd_[study], model.specific_inclusion_[study])
         for study, own in model.specific_loadings_.items()
     ]
-    detail = [
-        pd.DataFrame(
-            {
-                "kind": "shared" if study is None else "specific",
-                "study": "" if study is None else study,
-                "factor": loadings.columns.repeat(len(loadings)),
-                "loading": loadings.to_numpy().ravel("F"),
-                "sd": deviations.to_numpy().ravel("F"),
-                "inclusion": inclusion.to_numpy().ravel("F"),
-            },
-            pd.Index(np.tile(loadings.index, loadings.shape[1]), name="feature"),
-        )
-        for study, loadings, deviations, inclusion in groups
-    ]
+    features = pd.Categorical(model.loadings_.index, model.loadings_.index)
+    for number, (study, *tables) in enumerate(groups):
+        # The first piece gives the header, even if it has no rows.
+        for part in row_chunks(max(tables[0].shape[1], int(not number)), 8 * len(features)):
+            factors = tables[0].columns[part]
+            values = (table.iloc[:, part].to_numpy().ravel("F") for table in tables)
+            rows = features.take(np.tile(features.codes, len(factors)))
+            labels = {"kind": "specific" if number else "shared", "study": study}
+            yield pd.DataFrame(
+                labels
+                | {"factor": factors.repeat(len(features))}
+                | dict(zip(("loading", "sd", "inclusion"), values, strict=True)),
+                pd.CategoricalIndex(rows, name="feature"),
+            )
+
+
+def _model_tables(model: FactorRegression) -> dict[str, Any]:
     tables = {
         "loadings.csv": model.loadings_.rename_axis("feature"),
-        "loadings_detail.csv": pd.concat([t for t in detail if len(t)] or detail[:1]),
+        "loadings_detail.csv": _loadings_detail(model),
         "factors.csv": model.factors_.set_index("factor"),
         "variance_explained.csv": model.variance_explained_,
         "noise_variance.csv": model.noise_variance_.rename_axis("feature"),

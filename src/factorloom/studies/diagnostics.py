@@ -51,7 +51,7 @@ class Diagnostics:
                 some = rows[chunk]
                 values = training.values(some, training.kept)
                 scores[-1][chunk], likelihood[some], noise = gaussian.condition(
-                    values, training.encoded[some]
+                    values, training.believed[some]
                 )
                 used = slice(None) if is_fitted[some].all() else is_fitted[some]
                 f = scores[-1][chunk][used].astype(np.float32)

@@ -134,6 +134,8 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         Each training sample's, nearly as if it had been left out of the fit.
     dropped_samples_, stray_values_, duplicate_features_ : Series, DataFrame, Series
         The outliers, and the feature that each duplicate copies.
+    wild_covariates_ : Series
+        Values of covariates that were not believed. Scores and corrections take the mean for them.
     noise_loadings_ : {study: DataFrame}
         Columns that one sample carries. `noise_variance_` includes them. Often empty.
     objective_trace_, n_columns_trace_ : ndarray

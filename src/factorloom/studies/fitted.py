@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from factorloom.studies.copies import find_copies
 from factorloom.studies.engine.blocks import Data
 from factorloom.studies.engine.solution import Solution
 from factorloom.studies.engine.solve import Settings, solve
 from factorloom.studies.engine.state import Ranks
 from factorloom.studies.gaussian import StudyGaussian
-from factorloom.studies.outliers import find_copies
 from factorloom.studies.training import Training
 from factorloom.studies.units import study_units
 
@@ -100,6 +100,7 @@ def _fit_once(
         places = np.empty_like(source)
         places[np.concatenate([searched, *others])] = np.arange(len(firsts))
         solution = Solution.gathered(solutions, places[source], sign)
+        del solutions
     is_sparse = settings.prior != "flat" and settings.inference != "ml"
     return Fitted(training, data, solution.oriented(is_sparse), source, training.units)
 

@@ -1,11 +1,10 @@
-"""The screen before a fit: stray values, bad samples, wild covariates and duplicated features."""
+"""The screen before a fit: stray values, bad samples and wild covariates."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse, special
-from scipy.sparse.csgraph import connected_components
 
 from factorloom.studies.engine.blocks import TINY_STUDY
 
@@ -23,8 +22,6 @@ NOISY, HOPELESS = (
     2.0,
     9.0,
 )  # times the usual residual variance: the least and, in few samples, enough
-COPY = 2e-4  # 1 - r^2 at |r| = 0.9999, as from rounding to a twentieth of a deviation
-EXACT = 1e-10  # 1 - r^2 that single precision can leave between exact copies
 QUARTILE = 0.6745  # a Gaussian's median absolute deviation
 
 Cells = tuple[np.ndarray, np.ndarray]  # row numbers and column numbers
@@ -136,7 +133,7 @@ def _median(values: np.ndarray, least: int = 1) -> np.ndarray:
     return np.where(count >= least, (low + high) / 2, np.nan)[..., 0]
 
 
-def _chunks(values: np.ndarray, columns: np.ndarray) -> Iterator[np.ndarray]:
+def feature_chunks(values: np.ndarray, columns: np.ndarray) -> Iterator[np.ndarray]:
     size = max(500_000 // len(values), 16)
     return (columns[start : start + size] for start in range(0, len(columns), size))
 
@@ -167,7 +164,7 @@ def _coded(values: np.ndarray, groups: list[np.ndarray], repeats: bool = True) -
     # Floors and ceilings repeat too, but lie within 100; chance repeats are a small share.
     common = (abs(codes) > 100) & (counts >= max(3, counts.sum() / 10))
     codes = codes[_are_nines(codes) | (common & repeats)]
-    for chunk in _chunks(values, np.arange(values.shape[1] if len(codes) else 0)):
+    for chunk in feature_chunks(values, np.arange(values.shape[1] if len(codes) else 0)):
         part = values[:, chunk[0] : chunk[-1] + 1]
         hits = np.isin(part, codes)
         rest = np.where(hits, np.nan, part)
@@ -183,7 +180,9 @@ def _far_extremes(values: np.ndarray) -> np.ndarray:
     found = [np.empty((2, 0))]
     for ends in (np.fmin.reduce(values), np.fmax.reduce(values)):
         nines = _are_nines(ends)
-        for chunk in _chunks(values, np.flatnonzero(nines | ((abs(ends) > 100) & (ends % 1 == 0)))):
+        for chunk in feature_chunks(
+            values, np.flatnonzero(nines | ((abs(ends) > 100) & (ends % 1 == 0)))
+        ):
             part, end = values[:, chunk], ends[chunk]
             hits = part == end
             rest = np.where(hits, np.nan, part)
@@ -200,7 +199,7 @@ def _slips(values: np.ndarray, design: _Design, units: np.ndarray) -> np.ndarray
     used = np.flatnonzero(units > 0)
     found = [np.empty((2, 0), int)]
     weights = np.nan_to_num(1 / units, posinf=0).astype(values.dtype)[:, None]
-    for chunk in _chunks(values, np.arange(values.shape[1] if len(used) else 0)):
+    for chunk in feature_chunks(values, np.arange(values.shape[1] if len(used) else 0)):
         part = values[:, chunk[0] : chunk[-1] + 1]
         if len(used) < len(values):
             part = np.where(weights > 0, part, np.nan)
@@ -223,7 +222,7 @@ def _slips(values: np.ndarray, design: _Design, units: np.ndarray) -> np.ndarray
         return cells
     cells = cells[:, ~_recurrent(cells[0], cells[1], len(values))]
     kept = np.zeros(cells.shape[1], bool)
-    for chunk in _chunks(values, np.unique(cells[1])):
+    for chunk in feature_chunks(values, np.unique(cells[1])):
         here = np.isin(cells[1], chunk)
         at = cells[0, here], np.searchsorted(chunk, cells[1, here])
         part = np.where(weights > 0, values[:, chunk], np.nan)
@@ -462,56 +461,3 @@ def _reason(sample: np.ndarray, rescaled: bool) -> str:
     if (sample == 0).mean() > 0.5:
         return "most of its values are zero"
     return "its values are on another scale" if rescaled else "it is unlike every other sample"
-
-
-def find_copies(
-    residuals: Sequence[np.ndarray], freedom: float | np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each feature, the first that it duplicates (itself if none), and the sign between them.
-
-    `residuals` are blocks of rows, zero where missing. `freedom` is their degrees of freedom, as
-    one number or one for each feature.
-    """
-    n_features = residuals[0].shape[1]
-    source, sign = np.arange(n_features), np.ones(n_features, int)
-    freedom = np.broadcast_to(freedom, n_features)
-    chance = ALARM / n_features**2
-
-    def beyond_chance(dimensions: np.ndarray) -> np.ndarray:
-        return special.betainc((dimensions - 1).clip(1e-9) / 2, 0.5, COPY) < chance
-
-    if not beyond_chance(freedom.max()):
-        return source, sign
-    rng = np.random.default_rng(0)
-    sketch = np.zeros((n_features, 16), np.float32)
-    for block in residuals:
-        sketch += block.T @ rng.uniform(-1, 1, (len(block), 16)).astype(block.dtype)
-    sketch /= np.sqrt(np.einsum("ij,ij->i", sketch, sketch)).clip(1e-30)[:, None]
-    pairs = []
-    # Six times in seven or more, 32 random planes do not part two copies, which then sort together.
-    for planes in rng.standard_normal((4, 16, 32), np.float32):
-        bits = np.packbits(sketch @ planes > 0).view(np.uint32)
-        order = np.argsort(np.minimum(bits, ~bits) + abs(sketch[:, 0]).astype(float))
-        ordered = sketch.take(order, axis=0)
-        near = np.flatnonzero(abs(np.einsum("ij,ij->i", ordered[1:], ordered[:-1])) > 1 - 5 * COPY)
-        pairs.append(np.sort([order[near], order[near + 1]], axis=0))
-    if not any(pair.size for pair in pairs):
-        return source, sign
-    first, second = np.unique(np.hstack(pairs), axis=1)
-    sums = np.zeros((4, len(first)))
-    for block in residuals:
-        for chunk in _chunks(block, np.arange(len(first))):
-            a, b = block[:, first[chunk]].astype(float), block[:, second[chunk]].astype(float)
-            sums[:, chunk] += [term.sum(axis=0) for term in (a * b, a * a, b * b, (a * a) ** 2)]
-    product, squares, other_squares, fourths = sums
-    dimensions = np.minimum(freedom[first], freedom[second])
-    if sum(map(len, residuals)) >= freedom.max():
-        # A feature that a few samples carry has few dimensions. Stand-in rows do not show this.
-        dimensions = np.minimum(dimensions, 3 * squares**2 / fourths)
-    # Features share factors, so a rounded match must be beyond chance in half the dimensions.
-    tolerance = np.where(beyond_chance(dimensions / 2), COPY, EXACT)
-    same = (1 - product**2 / squares / other_squares < tolerance) & beyond_chance(dimensions)
-    links = sparse.coo_array((product[same], (first[same], second[same])), (n_features,) * 2)
-    labels = connected_components(links, directed=False)[1]
-    source = np.unique(labels, return_index=True)[1][labels]
-    return source, np.where(np.einsum("ij,ij->i", sketch, sketch[source]) < 0, -1, 1)

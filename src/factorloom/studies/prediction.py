@@ -113,6 +113,9 @@ class _Part(NamedTuple):
 def _parts(model: Results, samples: Samples, is_robust: bool = True) -> Iterator[_Part]:
     positions, known = _feature_positions(model, samples), _study_numbers(model)
     encoded = model.design_.encode(samples.covariates)
+    for name, value in model.wild_covariates_.items() if is_robust else ():
+        column = encoded[:, model.design_.columns.index(name)]
+        column[column == value] = model.covariate_means_[name]
     for label, rows in samples.groups.items():
         if (s := known.get(label_text(label))) is None:
             gaussian = _unseen_study(model, label, samples.take(rows, positions), encoded[rows])

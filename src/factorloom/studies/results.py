@@ -156,6 +156,9 @@ class Results:
         rows = np.array(sorted(training.set_aside), int)
         reasons = np.array([training.set_aside[row] for row in rows], object)
         self.dropped_samples_ = pd.Series(reasons, samples.index[rows], name="reason")
+        i, j = training.wild
+        names = np.array(self.design_.columns, object)[j]
+        self.wild_covariates_ = pd.Series(training.encoded[i, j], names, name="value")
         i, j = training.strays
         self.stray_values_ = pd.DataFrame(
             {

@@ -29,7 +29,7 @@ RESULTS = (
     "notes", "metadata", "test_notes", "size_factors", "removed_means", "strengths", "units",
     "factors", "covariate_tests", "view_variance_explained", "view_factor_variance",
     "held_out_log_likelihood", "dropped_samples", "stray_values", "duplicate_features",
-    "is_robust", "rescales",
+    "wild_covariates", "is_robust", "rescales",
 )  # fmt: skip
 BY_STUDY = ("n_specific", "specific_loadings", "specific_loadings_sd", "specific_inclusion")
 # A model has these for every study, or for none.
@@ -126,6 +126,7 @@ def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
         "dropped_samples": pd.Series([], dtype=object, name="reason"),
         "stray_values": pd.DataFrame(columns=["sample", "feature", "value"]),
         "duplicate_features": pd.Series([], dtype=object, name="copy_of"),
+        "wild_covariates": pd.Series([], dtype=float, name="value"),
         "is_robust": False,
         "rescales": False,
     }

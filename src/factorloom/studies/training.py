@@ -1,6 +1,6 @@
 """From checked samples to the engine's data: with what cannot be fitted set aside."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,9 +13,11 @@ from factorloom.studies.engine.blocks import Data, prepare
 from factorloom.studies.engine.least_squares import Regression
 from factorloom.studies.engine.views import Views
 from factorloom.studies.engine.working import Entries, WorkingValues
-from factorloom.studies.outliers import find_outliers
+from factorloom.studies.outliers import Cells, find_outliers
 from factorloom.studies.samples import Samples
 from factorloom.studies.scales import TOO_SPARSE, too_sparse
+
+NO_CELLS = np.empty(0, int), np.empty(0, int)
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,11 @@ class Training:
     size_factors: dict[int, np.ndarray]  # for each assay of counts, one for each sample
     design: Design
     encoded: np.ndarray  # samples x covariate columns
-    set_aside: dict[int, str]  # the rows that are not fitted, and why
-    strays: tuple[np.ndarray, np.ndarray]  # the rows and columns of values that are not
     reasons: np.ndarray  # features: why each was set aside, or the empty text
     units: np.ndarray  # studies: what their values are divided by
+    set_aside: dict[int, str] = field(default_factory=dict)  # the rows not fitted, and why
+    strays: Cells = NO_CELLS  # the values not fitted
+    wild: Cells = NO_CELLS  # the values of `encoded` that are not believed
 
     @classmethod
     def of(cls, samples: Samples, assays: Assays, design: Design, screens: bool) -> "Training":
@@ -38,18 +41,8 @@ class Training:
         samples, size_factors = assays.normalised(samples)
         encoded, groups = design.encode(samples.covariates), list(samples.groups.values())
         design.check_confounding(encoded, samples.study if len(groups) > 1 else None)
-        none, reasons = np.empty(0, int), np.full(len(samples.features), "", object)
-        training = cls(
-            samples,
-            assays,
-            size_factors,
-            design,
-            encoded,
-            {},
-            (none, none),
-            reasons,
-            np.ones(len(groups)),
-        )
+        reasons, units = np.full(len(samples.features), "", object), np.ones(len(groups))
+        training = cls(samples, assays, size_factors, design, encoded, reasons, units)
         for view in size_factors:
             reasons[(assays.codes == view) & too_sparse(samples.values)] = TOO_SPARSE
         if screens:
@@ -80,7 +73,14 @@ class Training:
             except InputError:
                 # Without them, an effect that was asked for could not be estimated.
                 return replace(training, set_aside={})
-        return training
+        return replace(training, wild=found.wild_covariates)
+
+    @cached_property
+    def believed(self) -> np.ndarray:
+        """`encoded`, with each wild value at its column's mean."""
+        encoded = self.encoded.copy()
+        encoded[self.wild] = self.covariate_means[self.wild[1]]
+        return encoded
 
     @cached_property
     def kept(self) -> np.ndarray:

@@ -2,7 +2,9 @@
 
 import csv
 import io
+from collections.abc import Iterable
 from os import PathLike
+from typing import BinaryIO
 
 import numpy as np
 import pandas as pd
@@ -18,8 +20,19 @@ _FORMULA = r"^[\s\p{Z}]*[=+\-@＝＋－＠]"  # noqa: RUF001 (spreadsheets run t
 _HARMLESS = r"^\s*([+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+\-/]+)\s*$"
 
 
-def write_csv(table: pd.DataFrame, path: str | PathLike[str], *, index: bool = True) -> None:
-    """Write a table as UTF-8 CSV. Text that a spreadsheet would run gets a leading apostrophe."""
+def write_csv(
+    table: pd.DataFrame | Iterable[pd.DataFrame], path: str | PathLike[str], *, index: bool = True
+) -> None:
+    """Write a table, or its pieces, as UTF-8 CSV.
+
+    Text that a spreadsheet would run gets a leading apostrophe.
+    """
+    with replacing(path) as partial, partial.open("wb") as file:
+        for piece in [table] if isinstance(table, pd.DataFrame) else table:
+            _append(piece, file, index)
+
+
+def _append(table: pd.DataFrame, file: BinaryIO, index: bool) -> None:
     levels = [table.index.get_level_values(i) for i in range(table.index.nlevels)] if index else []
     names = [*(level.name or "" for level in levels), *table.columns]
     header = io.StringIO()
@@ -39,9 +52,9 @@ def write_csv(table: pd.DataFrame, path: str | PathLike[str], *, index: bool = T
         quoting_style="needed" if needs_quotes else "none",
         batch_size=max(1, min(8192, _VALUES_AT_A_TIME // max(1, len(columns)))),
     )
-    with replacing(path) as partial, partial.open("wb") as file:
+    if not file.tell():
         file.write(header.getvalue().removesuffix("\r\n").encode() + b"\n")
-        pyarrow.csv.write_csv(pa.table(columns, names=[""] * len(columns)), file, options)
+    pyarrow.csv.write_csv(pa.table(columns, names=[""] * len(columns)), file, options)
 
 
 def _as_column(values: pd.Series | pd.Index) -> pa.Array:

@@ -11,7 +11,7 @@ import numpy as np
 from factorloom.studies.engine.blocks import Block, Data
 from factorloom.studies.engine.expectation import FactorPosterior
 from factorloom.studies.engine.fitting import Fit
-from factorloom.studies.engine.solution import Solution
+from factorloom.studies.engine.solution import OF_COLUMNS, Solution
 from factorloom.studies.engine.state import Columns, State
 from factorloom.studies.engine.variational import Variational
 from factorloom.studies.engine.working import WorkingValues
@@ -37,7 +37,13 @@ class Extension:
         done = engine.step(engine.start().with_columns(columns))
         for _ in range(PASSES):
             done = engine.step(engine.refresh(done) or done.following)
-        return Solution.of(engine, replace(self.fit, last=done))
+        solution = Solution.of(engine, replace(self.fit, last=done))
+        # These are most of what a very wide fit holds, and single precision is ample for them.
+        halved = {x: getattr(solution.columns, x).astype(np.float32) for x in OF_COLUMNS}
+        deviations = solution.loadings_sd.astype(np.float32)
+        return replace(
+            solution, columns=replace(solution.columns, **halved), loadings_sd=deviations
+        )
 
 
 class _GivenFactors(Variational):

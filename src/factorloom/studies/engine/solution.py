@@ -10,7 +10,7 @@ from factorloom.studies.engine.inference import Inference
 from factorloom.studies.engine.rotation import varimax
 from factorloom.studies.engine.state import SHARED, Columns
 
-_OF_COLUMNS = ("loadings", "variances", "inclusion", "departures")
+OF_COLUMNS = ("loadings", "variances", "inclusion", "departures")
 _BY_FEATURE = ("loadings_sd", "changes", "noise", "fitted_noise")
 
 
@@ -89,9 +89,10 @@ class Solution:
         """For features that are each, up to sign, one of the parts' laid end to end."""
 
         def gather(records: list, name: str) -> np.ndarray:
-            return np.concatenate([getattr(x, name) for x in records], axis=-1)[..., source]
+            arrays = [getattr(x, name) for x in records]
+            return np.concatenate(arrays, axis=-1, dtype=arrays[-1].dtype).take(source, axis=-1)
 
-        by_column = {name: gather([x.columns for x in parts], name) for name in _OF_COLUMNS}
+        by_column = {name: gather([x.columns for x in parts], name) for name in OF_COLUMNS}
         by_feature: dict = {name: gather(parts, name) for name in _BY_FEATURE}
         for values in (by_column["loadings"], by_column["departures"][:, 0], by_feature["changes"]):
             values *= sign
