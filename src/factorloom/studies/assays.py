@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import compress
 from numbers import Real
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.studies.censoring import find_limits
+from factorloom.studies.censoring import find_limits, limits_of_gaps
 from factorloom.studies.design import label_text
 from factorloom.studies.samples import Samples
-from factorloom.studies.scales import LogScale
+from factorloom.studies.scales import FEWEST_FEATURES, LogScale
 
 ONLY_VIEW = "all"
 
@@ -27,6 +28,8 @@ class Assays:
     codes: np.ndarray  # features: the number of each one's view
     scales: list[LogScale | None]  # for each view
     limits: np.ndarray | None  # features, on the fitted scale: values up to these are censored
+    declared: np.ndarray  # features: whether the limit was given, and not inferred from the table
+    censors_gaps: np.ndarray  # views: whether a missing value means "not detected"
 
     @classmethod
     def learn(cls, samples: Samples, views: Any, likelihood: str, limits: Any) -> "Assays":
@@ -41,6 +44,7 @@ class Assays:
             names = list(found)
         is_auto = isinstance(limits, str)
         bounds, scales = _declared(None if is_auto else limits, samples), []
+        declared, censors_gaps = np.isfinite(bounds), np.zeros(len(names), bool)
         for view in range(len(names)):
             own = slice(None) if len(names) == 1 else codes == view
             values = samples.values[:, own]
@@ -49,11 +53,22 @@ class Assays:
                 bounds[own] = -np.inf
                 continue
             if limits is not None and (found := find_limits(values)) is not None:
-                bounds[own] = np.where(np.isfinite(bounds[own]), bounds[own], found)
+                bounds[own] = np.where(declared[own], bounds[own], found)
+            elif is_auto and (found := limits_of_gaps(values)) is not None:
+                bounds[own], censors_gaps[view] = found, True
             if scale:
                 bounds[own] = np.where(bounds[own] < 0, -np.inf, np.log1p(bounds[own].clip(0)))
         limited = bounds if np.isfinite(bounds).any() else None
-        return cls(samples.features, samples.labelled, names, codes, scales, limited)
+        return cls(
+            samples.features,
+            samples.labelled,
+            names,
+            codes,
+            scales,
+            limited,
+            declared,
+            censors_gaps,
+        )
 
     @property
     def likelihood(self) -> str:
@@ -73,18 +88,38 @@ class Assays:
 
     def normalised(self, samples: Samples) -> tuple[Samples, dict[int, np.ndarray]]:
         """The samples on the fitted scale, and their size factors in each view of counts."""
-        if not any(self.scales):
+        if not any(self.scales) and not self.censors_gaps.any() and len(self.names) == 1:
             return samples, {}
         values, size_factors = samples.values.astype(float), {}
+        places = self.locate(samples, self.features)
+        views = [
+            np.flatnonzero((self.codes == view) & (places >= 0)) for view in range(len(self.names))
+        ]
+        for features in views if len(views) > 1 else ():
+            # A sample that has nothing but zeros in one assay lacks it.
+            if len(features) >= FEWEST_FEATURES:
+                failed = ~np.nan_to_num(values[:, places[features]]).any(axis=1)
+                values[np.ix_(failed, places[features])] = np.nan
         for view, scale, own in self.log_views(samples):
             reference = self.features[:0] if scale.reference is None else scale.reference.index
             depths = np.ones(len(values))
             if not np.isnan(values[:, own]).all():
-                depths = scale.size_factors(samples.values, self.locate(samples, reference))
+                depths = scale.size_factors(values, self.locate(samples, reference))
             values[:, own] = scale.normalised(values[:, own], depths)
             if scale.kind == "counts":
                 size_factors[view] = depths
+        for features in compress(views, self.censors_gaps):
+            assert self.limits is not None
+            part = values[:, places[features]]
+            undetected = np.isnan(part) & ~np.isnan(part).all(axis=1, keepdims=True)
+            values[:, places[features]] = np.where(undetected, self.limits[features], part)
         return replace(samples, values=values), size_factors
+
+    def like_the_fitted(self, samples: Samples) -> Samples:
+        """New samples on the fitted scale, if they are on the scale that the fit was given."""
+        for _, scale, own in self.log_views(samples):
+            scale.check(samples.values[:, own])
+        return self.normalised(samples)[0]
 
     def log_views(self, samples: Samples) -> Iterator[tuple[int, LogScale, np.ndarray | slice]]:
         """Each view that is fitted on a log scale: its number, its scale and its columns."""

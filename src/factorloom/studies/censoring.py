@@ -11,6 +11,8 @@ LEAST_GAP, STEPS = 4.0, 3
 LEAST_DISTINCT = 0.5
 # Zeros go with low abundance if the rank correlation, over features, is below minus this.
 SHARED_LIMIT = 0.3
+# Gaps need more evidence, as they have other causes: this share of the table, and this correlation.
+FEWEST_FOR_GAPS, LEAST_GAPS, GAPS_WITH_LEVEL = 100, 0.1, 0.5
 JUST_UNDER = 1 - 1e-6
 
 
@@ -43,6 +45,22 @@ def find_limits(values: np.ndarray) -> np.ndarray | None:
         shared = np.median(limits[limited & (zeros > 0)])
         limits = np.where(seen, np.minimum(limits, shared), shared)
     return limits
+
+
+def limits_of_gaps(values: np.ndarray) -> np.ndarray | None:
+    """The same if missing values mean "not detected": many, and going with low abundance."""
+    if values.shape[1] < FEWEST_FOR_GAPS or not (gaps := np.isnan(values)).any():
+        return None
+    gaps = gaps[~gaps.all(axis=1)]
+    shares, least = gaps.mean(axis=0), np.fmin.reduce(values)
+    seen = shares < 1
+    if not seen.any() or shares[seen].mean() < LEAST_GAPS:
+        return None
+    middles = np.nanmedian(values[:, seen], axis=0)
+    if not _go_together(-shares[seen], middles, GAPS_WITH_LEVEL):
+        return None
+    limits = least - np.abs(least) * (1 - JUST_UNDER)
+    return np.fmin(limits, np.median(limits[seen & (shares > 0)]))
 
 
 def censored_moments(
@@ -88,9 +106,9 @@ def _on_a_grid(values: np.ndarray) -> bool:
     return bool(np.mean((gap < LEAST_GAP) & (distinct < LEAST_DISTINCT)) > 0.5)
 
 
-def _go_together(first: np.ndarray, second: np.ndarray) -> bool:
+def _go_together(first: np.ndarray, second: np.ndarray, least: float = SHARED_LIMIT) -> bool:
     """Whether Spearman's correlation is both large and beyond chance."""
     if np.ptp(first) == 0 or np.ptp(second) == 0:
         return False
     correlation = np.corrcoef(rankdata(first), rankdata(second))[0, 1]
-    return bool(correlation > max(SHARED_LIMIT, 3 / np.sqrt(len(first))))
+    return bool(correlation > max(least, 3 / np.sqrt(len(first))))

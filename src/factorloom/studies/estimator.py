@@ -289,7 +289,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
 
     def _read(self, X: Any, study: Any, covariates: Any) -> Samples:
         samples = self._read_as_given(X, study, covariates)
-        return self.assays_.normalised(samples)[0]
+        return self.assays_.like_the_fitted(samples)
 
     def _read_as_given(self, X: Any, study: Any, covariates: Any) -> Samples:
         check_is_fitted(self)
@@ -374,9 +374,11 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         model does not cover stay as they are. Counts and intensities come back as `normalise` gives
         them.
         """
-        samples = self._read(X, study, covariates)
+        given = self._read_as_given(X, study, covariates)
+        samples = self.assays_.like_the_fitted(given)
         names = [remove] if isinstance(remove, str) else list(() if remove is None else remove)
         result = prediction.correct(self, samples, names, keep_specific, keep_noise)
+        result[np.isnan(given.values)] = np.nan
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
     def study_loadings(self, study: Any = None) -> pd.DataFrame:

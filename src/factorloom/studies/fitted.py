@@ -13,7 +13,7 @@ from factorloom.studies.engine.solve import Settings, solve
 from factorloom.studies.engine.state import Ranks
 from factorloom.studies.gaussian import StudyGaussian
 from factorloom.studies.training import Training
-from factorloom.studies.units import study_units
+from factorloom.studies.units import evident_units, study_units
 
 # Factors are sought among this many of a view's features at most, or this many for each sample.
 MOST_SEARCHED, FEATURES_PER_SAMPLE = 30_000, 100
@@ -36,12 +36,15 @@ class Fitted:
         seed: int,
         screens: bool,
     ) -> "Fitted":
+        # Logs have no unit, and a limit is one number for all studies.
+        has_units = not any(training.assays.scales) and training.limits is None
+        if not has_units or settings.inference != "variational":
+            return _fit_once(training, bounds, settings, seed, screens)
+        first = evident_units(training)
+        training = replace(training, units=first) if (first != 1).any() else training
         fitted = _fit_once(training, bounds, settings, seed, screens)
-        if any(training.assays.scales) or training.limits is not None:
-            # Logs have no unit, and a limit is one number for all studies.
-            return fitted
-        units = study_units(fitted.solution, fitted.data.sizes)
-        if training.encoded.size and (units != 1).any():
+        units = study_units(fitted.solution, fitted.data.sizes, first)
+        if (units != first).any() and (training.encoded.size or (first != 1).any()):
             # The covariates' effects are in a study's own unit too.
             fitted = _fit_once(replace(training, units=units), bounds, settings, seed, screens)
         return replace(fitted, units=units)

@@ -11,7 +11,7 @@ from factorloom.studies.engine import noise as noise_prior
 from factorloom.studies.engine.blocks import Block
 from factorloom.studies.engine.expectation import FactorPosterior, expect
 from factorloom.studies.engine.least_squares import row_chunks
-from factorloom.studies.outliers import FAR, implausible
+from factorloom.studies.outliers import FAR, VERY_FAR, are_nines
 from factorloom.studies.units import common_units
 
 # A row with more than this share of far values is itself far off, and has no stray ones.
@@ -86,14 +86,19 @@ class StudyGaussian:
             far &= values > self.limits
         rows = np.flatnonzero(far.any(axis=1))
         if len(rows):
-            deviation = np.sqrt(variance)
-            usual = (self.mean - FAR / 2 * deviation).min(), (self.mean + FAR / 2 * deviation).max()
-            far[rows] &= implausible(values[rows], residual[rows] / deviation, *usual)
+            very_far = np.abs(residual[rows]) > VERY_FAR * np.sqrt(variance)
+            far[rows] &= very_far | self.is_impossible(values[rows])
             rest = self.condition(np.where(far[rows], np.nan, values[rows]), covariates[rows])
             left = np.abs(residual[rows] - rest.scores @ self.loadings)
             far[rows] &= left > np.abs(residual[rows]) / 2
             far[far.sum(axis=1) > max(MOST_STRAY * len(variance), 1)] = False
         return far
+
+    def is_impossible(self, values: np.ndarray) -> np.ndarray:
+        """Whether values are codes, or outside the range of every feature."""
+        reach = FAR / 2 * np.sqrt(self.noise + np.einsum("kj,kj->j", self.loadings, self.loadings))
+        low, high = (self.mean - reach).min(), (self.mean + reach).max()
+        return (values < low) | (values > high) | are_nines(values)
 
     def adapted(
         self, values: np.ndarray, covariates: np.ndarray, pull: float, rescales: bool

@@ -79,6 +79,8 @@ def _on_scales(model: Results, fitted: Fitted) -> list[str]:
         notes.append(
             f"{censored.sum():,} value(s) of {np.count_nonzero(censored):,} feature(s) were taken "
             "to lie below a detection limit, and not to be measurements."
+            + " Missing values are among them, as they go with low abundance."
+            * bool(assays.censors_gaps.any())
         )
     if len(dropped := model.features_[~np.isin(training.reasons, ["", TOO_SPARSE])]):
         notes.append(

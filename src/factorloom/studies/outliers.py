@@ -10,7 +10,7 @@ from factorloom.studies.engine.blocks import TINY_STUDY
 
 ALARM = 1e-3  # each test's chance of a false alarm anywhere in a Gaussian table
 FAR = 10  # deviations: real tails are heavier than Gaussian, so nothing nearer is stray
-VERY_FAR = 50  # deviations: no gene is switched on by so many
+VERY_FAR = 50  # deviations: a lone value this far out would decide its feature's fit
 GAP = 3  # times as far out as the next value, which leaves a gap as wide as all the rest
 MODE_GAP = 20  # the same for several values together, which may be a gene's second mode
 RECURRENT = 0.01  # the share of true slips given up, for falling in one sample as markers do
@@ -142,7 +142,7 @@ def _t_limit(freedom: np.ndarray | float, n_tests: int) -> np.ndarray:
     return -special.stdtrit(freedom, ALARM / 2 / n_tests)
 
 
-def _are_nines(values: np.ndarray) -> np.ndarray:
+def are_nines(values: np.ndarray) -> np.ndarray:
     """-9, -99, 999, 999.9 and the like. 9 and 99 are too often real."""
     short = 10 ** np.ceil(np.log10(abs(values), dtype=float)) - abs(values)
     nines = (short == 1) | (abs(short - 0.1) < 1e-3) | (abs(short - 0.01) < 1e-3)
@@ -163,7 +163,7 @@ def _coded(values: np.ndarray, groups: list[np.ndarray], repeats: bool = True) -
     counts = np.bincount(which, counts, len(codes))
     # Floors and ceilings repeat too, but lie within 100; chance repeats are a small share.
     common = (abs(codes) > 100) & (counts >= max(3, counts.sum() / 10))
-    codes = codes[_are_nines(codes) | (common & repeats)]
+    codes = codes[are_nines(codes) | (common & repeats)]
     for chunk in feature_chunks(values, np.arange(values.shape[1] if len(codes) else 0)):
         part = values[:, chunk[0] : chunk[-1] + 1]
         hits = np.isin(part, codes)
@@ -179,7 +179,7 @@ def _far_extremes(values: np.ndarray) -> np.ndarray:
     """The features' least and greatest values that stand apart, above how often each occurs."""
     found = [np.empty((2, 0))]
     for ends in (np.fmin.reduce(values), np.fmax.reduce(values)):
-        nines = _are_nines(ends)
+        nines = are_nines(ends)
         for chunk in feature_chunks(
             values, np.flatnonzero(nines | ((abs(ends) > 100) & (ends % 1 == 0)))
         ):
@@ -272,7 +272,9 @@ def _far_values(
     spread = np.sqrt((np.where(rest, residuals, 0) ** 2).sum(axis=0) / freedom)
     # Zero is the floor of counts and intensities.
     far &= (abs(residuals) > limit * spread) & (values != 0)
-    far &= implausible(values, residuals / spread, *usual)
+    # A gene that is on in a few samples, as XIST may be, takes a value that other genes have.
+    alone = (far.sum(axis=0) == 1) & (abs(residuals) > VERY_FAR * spread)
+    far &= alone | (values < usual[0]) | (values > usual[1])
     for column in np.flatnonzero(far.any(axis=0)):
         rows, others = np.flatnonzero(far[:, column]), rest[:, column]
         value, residual = values[:, column], residuals[:, column]
@@ -286,14 +288,6 @@ def _far_values(
         )
     rows, columns = np.nonzero(far)
     return rows, some[columns]
-
-
-def implausible(values: np.ndarray, deviations: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Of far values, those that are outside the table's usual range, or very far.
-
-    A gene that is on in two samples, as XIST may be, takes a value that other genes have.
-    """
-    return (values < low) | (values > high) | (abs(deviations) > VERY_FAR)
 
 
 def _usual_range(values: np.ndarray) -> tuple[float, float]:

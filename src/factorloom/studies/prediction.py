@@ -1,6 +1,7 @@
 """Applying a fitted model to a table, a study and a chunk of rows at a time."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,9 @@ from factorloom.studies.gaussian import Conditional, StudyGaussian
 from factorloom.studies.outliers import find_outliers
 from factorloom.studies.results import Results, factor_table
 from factorloom.studies.samples import Samples
+
+# Where a factor fits a feature exactly in one study, what is left is no noise to be enlarged.
+MOST_NOISE_GAIN = 5.0
 
 
 def only_study(model: Results) -> Any:
@@ -124,6 +128,9 @@ def _parts(model: Results, samples: Samples, is_robust: bool = True) -> Iterator
         for chunk in row_chunks(len(rows), len(positions)):
             part = rows[chunk]
             values = samples.take(part, positions)
+            if s is None and gaussian.limits is not None:
+                # Gaps were put at the fit's limits, and this study's may be lower.
+                values = np.where(values == _limits(model), gaussian.limits, values)
             if is_robust and model.is_robust_:
                 values[gaussian.strays(values, encoded[part])] = np.nan
             yield _Part(label, s, part, gaussian, values, encoded[part])
@@ -139,6 +146,11 @@ def _unseen_study(
             f"Give at least {TINY_STUDY + 1} together, or use a known study's label."
         )
     average = _average_study(model)
+    if average.limits is not None:
+        declared = model.assays_.declared[model.features_.get_indexer(model.loadings_.index)]
+        average = replace(
+            average, limits=np.where(declared, average.limits, _own_limits(values, average))
+        )
     if model.is_robust_:
         censored = None if average.limits is None else values <= average.limits
         found = find_outliers(values, [np.arange(len(values))], encoded, censored)
@@ -146,6 +158,15 @@ def _unseen_study(
         values, encoded = (np.delete(x, list(found.bad_samples), 0) for x in (values, encoded))
     rescales = model.rescales_ and average.limits is None and not any(model.assays_.scales)
     return average.adapted(values, encoded, model.noise_shrinkage_, rescales)
+
+
+def _own_limits(values: np.ndarray, average: StudyGaussian) -> np.ndarray:
+    """Inferred limits move with a new study's level, and censor nothing that it measured."""
+    assert average.limits is not None
+    measured = pd.DataFrame(np.where((values == 0) | (values == average.limits), np.nan, values))
+    shift = np.nan_to_num((measured.mean() - average.mean)[measured.notna().all()].median())
+    least = measured.min().to_numpy()
+    return np.fmin(average.limits + min(shift, 0), least - 1e-6 * abs(least))
 
 
 def scores(model: Results, samples: Samples, bartlett: bool) -> pd.DataFrame:
@@ -216,7 +237,9 @@ def correct(
     if (limits := model.assays_.limits) is not None:
         # In a feature that was set aside, the limit is the best guess at a censored value.
         places = model.assays_.locate(samples, model.features_)
-        result[:, places[places >= 0]] = np.maximum(result[:, places], limits)[:, places >= 0]
+        given = result[:, places]
+        censored = (given < limits) & (model.assays_.declared | (given == 0))
+        result[:, places[places >= 0]] = np.where(censored, limits, given)[:, places >= 0]
     for part in _parts(model, samples):
         gaussian, (factors, _, rebuilt) = part.gaussian, part.condition()
         if not keep_noise:
@@ -225,13 +248,25 @@ def correct(
                 if part.number is None
                 else model.noise_variance_.to_numpy()[:, part.number]
             )
-            rebuilt *= np.sqrt(average.noise / noise) * gaussian.unit
+            rebuilt *= np.minimum(np.sqrt(average.noise / noise) * gaussian.unit, MOST_NOISE_GAIN)
         rebuilt += factors[:, kept] @ gaussian.loadings[kept]
         if part.number is not None:
             rebuilt += gaussian.mean - model.removed_means_.to_numpy()[:, part.number]
         rebuilt /= gaussian.unit
         rebuilt += average.expected(np.where(removed, model.covariate_means_, part.encoded))
-        rebuilt[np.isnan(part.values)] = np.nan
+        if gaussian.limits is not None:
+            # An amount that was not detected is still no less than nothing.
+            np.maximum(
+                rebuilt,
+                0,
+                out=rebuilt,
+                where=(part.values <= gaussian.limits) & (gaussian.limits > 0),
+            )
+        if (unused := np.isnan(part.values)).any():
+            # A far value that other features also take may be true, so it is only moved.
+            given = samples.take(part.rows, positions)
+            moved = (given - gaussian.mean) / gaussian.unit + average.mean
+            rebuilt[unused] = np.where(gaussian.is_impossible(given), np.nan, moved)[unused]
         result[np.ix_(part.rows, positions[present])] = rebuilt[:, present]
     for cells, means, overall in _dropped_features(model, samples):
         result[cells] += np.nan_to_num(overall - means)

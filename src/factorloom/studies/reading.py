@@ -64,8 +64,9 @@ def read_for_model(
 
 
 def _limits_as_typed(model: FactorRegression, logs: bool) -> pd.Series | None:
-    """The model's detection limits, in the units of a table that the reader `logs` or not."""
+    """The model's declared limits, in the units of a table that the reader `logs` or not."""
     limits = model.detection_limits_
+    limits = limits[model.assays_.declared[model.features_.get_indexer(limits.index)]]
     if limits.empty:
         return None
     is_scaled = np.array([scale is not None for scale in model.assays_.scales])[model.assays_.codes]

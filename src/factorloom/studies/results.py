@@ -164,7 +164,7 @@ class Results:
             {
                 "sample": samples.index[i],
                 "feature": self.features_[j],
-                "value": samples.values[i, j],
+                "value": training.given[i, j],
             }
         )
         depths = {self.assays_.names[view]: x for view, x in training.size_factors.items()}

@@ -14,6 +14,10 @@ LEAST_INTENSITY, LEAST_RANGE = 1e3, 100
 # A gene is fitted if it has this count, at the usual depth, in this share of the samples and this
 # many. Below that the log of a count depends on the depth, whatever the size factor.
 WELL_COUNTED, SHARE_COUNTED, FEWEST_COUNTED = 10, 0.1, 3
+HIGH_COUNT = 100
+FEWEST_FOR_MEDIAN = 50  # genes
+ROUNDING = 0.0051  # of a logarithm written with two decimals
+MOST_CODES = 0.05  # the share of a table
 TOO_SPARSE = "too few counts"
 
 
@@ -26,7 +30,8 @@ class LogScale:
 
     # For counts, of the better counted half of the genes: the mean log(count + 1/2).
     reference: pd.Series | None
-    logged: bool  # whether the table holds log(1 + x)
+    logged: float  # 0 or, if the table holds a logarithm of 1 + x, the natural log of its base
+    by_total: bool = False  # whether s is rather the ratio of totals, as sparse counts need
 
     @classmethod
     def learn(cls, values: np.ndarray, features: pd.Index, likelihood: str) -> "LogScale | None":
@@ -34,15 +39,20 @@ class LogScale:
         if likelihood == "gaussian" or (likelihood == "auto" and len(features) < FEWEST_FEATURES):
             return None
         if likelihood == "intensities":
-            return cls(None, False)
-        some = values[:: max(len(values) // 20, 1)]
-        with np.errstate(over="ignore"):
-            logged = not _are_whole(some[0]) and _are_counts(np.expm1(some))
+            return cls(None, 0)
+        some = _without_codes(values[:: max(len(values) // 20, 1)])
+        logged = _log_of_base(some)
         if likelihood == "auto" and not logged and not _are_counts(some):
-            return cls(None, False) if _are_intensities(some) else None
-        scale = cls(None, logged)
-        means = pd.DataFrame(np.log(scale._amounts(values) + 0.5), columns=features).mean()
-        return cls(means[means >= means[means > np.log(1.5)].median()], logged)
+            return cls(None, 0) if _are_intensities(some) else None
+        counts = pd.DataFrame(cls(None, logged)._amounts(values), columns=features)
+        means = np.log(counts + 0.5).mean()
+        # A ratio of small counts is biased towards one.
+        well_counted = means[
+            means >= max(means[means > np.log(1.5)].median(), np.log(WELL_COUNTED))
+        ]
+        if len(well_counted) < min(FEWEST_FOR_MEDIAN, len(means) / 4):
+            return cls(np.log(counts.mean().dropna() + 0.5), logged, by_total=True)
+        return cls(well_counted, logged)
 
     @property
     def kind(self) -> str:
@@ -58,9 +68,12 @@ class LogScale:
                 "No gene has enough counts to tell the samples' depths. If the values are not "
                 'sequencing counts, pass likelihood="gaussian" or --likelihood gaussian.'
             )
-        ratios = np.log(self._amounts(values[:, positions[present]]) + 0.5)
-        ratios = pd.DataFrame(ratios - self.reference.to_numpy()[present])
-        return np.exp(ratios.median(axis=1).fillna(0).to_numpy())
+        counts = pd.DataFrame(self._amounts(values[:, positions[present]]))
+        reference = self.reference.to_numpy()[present]
+        if self.by_total:
+            expected = counts.notna().to_numpy() @ (np.exp(reference) - 0.5)
+            return (counts.sum(axis=1).to_numpy() + 0.5) / (expected + 0.5)
+        return np.exp((np.log(counts + 0.5) - reference).median(axis=1).fillna(0).to_numpy())
 
     def normalised(self, values: np.ndarray, size_factors: np.ndarray) -> np.ndarray:
         return np.log1p(self._amounts(values) / size_factors[:, None])
@@ -68,24 +81,63 @@ class LogScale:
     def as_given(self, values: np.ndarray, size_factors: np.ndarray) -> np.ndarray:
         """The inverse of `normalised`."""
         amounts = np.expm1(values).clip(0) * size_factors[:, None]
-        return np.log1p(amounts) if self.logged else amounts
+        return np.log1p(amounts) / self.logged if self.logged else amounts
+
+    def check(self, values: np.ndarray) -> None:
+        """Refuse new samples that have been logged where the fitted ones had not."""
+        some = values[:: max(len(values) // 20, 1)]
+        is_small = 0 < np.fmax.reduce(some, axis=None, initial=0) < LEAST_HIGHEST
+        if not self.logged and is_small and (self.reference is None or _log_of_base(some)):
+            raise InputError(
+                f"The model takes {self.kind}, but these values look like their logarithms. "
+                "Give them as they were given to the fit."
+            )
 
     def _amounts(self, values: np.ndarray) -> np.ndarray:
+        values = _without_codes(values)
         lowest, highest = (end.reduce(values, axis=None, initial=1) for end in (np.fmin, np.fmax))
-        if lowest < 0 or (self.logged and highest > np.log(1e12)):
+        if lowest < 0 or highest * self.logged > np.log(1e12):
             expected = "log(1 + count)" if self.logged else self.kind
             raise InputError(
                 f"The model takes {expected}, but the values run from {lowest:.3g} to "
                 f"{highest:.3g}. Give them as they were given to the fit, or fit with "
                 'likelihood="gaussian".'
             )
-        return np.expm1(values, dtype=float) if self.logged else values.astype(float)
+        return np.expm1(values * self.logged, dtype=float) if self.logged else values.astype(float)
 
 
-def too_sparse(normalised: np.ndarray) -> np.ndarray:
+def too_sparse(normalised: np.ndarray, smallest_group: float) -> np.ndarray:
+    """A marker of a small group is kept, and so is one that is high in any three samples."""
     n_samples = len(normalised)
-    needed = min(max(SHARE_COUNTED * n_samples, FEWEST_COUNTED), n_samples / 2)
-    return (normalised >= np.log1p(WELL_COUNTED)).sum(axis=0) < needed
+    needed = min(max(min(SHARE_COUNTED * n_samples, smallest_group), FEWEST_COUNTED), n_samples / 2)
+    counted, high = ((normalised >= np.log1p(x)).sum(axis=0) for x in (WELL_COUNTED, HIGH_COUNT))
+    return (counted < needed) & (high < FEWEST_COUNTED)
+
+
+def _without_codes(values: np.ndarray) -> np.ndarray:
+    """Missing in place of 999999 and of negatives, if those are a few whole numbers."""
+    odd = (values < 0) | (values == 999_999)
+    codes = np.unique(values[odd][:1000])
+    if not len(codes) or len(codes) > 3 or (codes % 1).any() or odd.mean() > MOST_CODES:
+        return values
+    return np.where(np.isin(values, codes), np.nan, values)
+
+
+def _log_of_base(values: np.ndarray) -> float:
+    """log(b) if these are counts as log_b(1 + count), perhaps rounded; or else 0.
+
+    The small counts show it, as their logarithms lie far apart.
+    """
+    if not np.fmin.reduce(values, axis=None) >= 0 or _are_whole(values):
+        return 0
+    highest = np.fmax.reduce(values, axis=None)
+    for logged in np.log([np.e, 2, 10]):
+        small = np.expm1(logged * values[(values > 0) & (values * logged < np.log1p(MOST_LOWEST))])
+        off = np.abs(np.log1p(small) - np.log1p(small.round()))
+        is_high = np.log1p(LEAST_HIGHEST) <= highest * logged < np.log(1e12)
+        if is_high and len(np.unique(small.round())) > 2 and (off < ROUNDING * logged).all():
+            return float(logged)
+    return 0
 
 
 def _are_whole(values: np.ndarray) -> bool:
@@ -97,7 +149,10 @@ def _are_counts(values: np.ndarray) -> bool:
     if not _are_whole(values[0]) or not _are_whole(values) or np.fmin.reduce(values, axis=None) < 0:
         return False
     positive = values[values > 0]
-    return positive.max(initial=0) >= LEAST_HIGHEST and positive.min() <= MOST_LOWEST
+    return (
+        positive.max(initial=0) >= LEAST_HIGHEST
+        and len(np.unique(positive[positive <= MOST_LOWEST])) > 1
+    )
 
 
 def _are_intensities(values: np.ndarray) -> bool:

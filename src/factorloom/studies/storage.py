@@ -36,9 +36,9 @@ BY_STUDY = ("n_specific", "specific_loadings", "specific_loadings_sd", "specific
 BY_STUDY_IF_ANY = ("departures", "noise_loadings")
 ASSAYS = {
     "features": "features", "labelled": "labelled", "view_names": "names", "views": "codes",
-    "limits": "limits",
+    "limits": "limits", "declared_limits": "declared", "censors_gaps": "censors_gaps",
 }  # fmt: skip
-SCALE = {"reference": "reference", "logged": "logged"}
+SCALE = {"reference": "reference", "logged": "logged", "by_total": "by_total"}
 
 
 def save(model: "FactorRegression", path: str | PathLike[str]) -> None:
@@ -112,6 +112,8 @@ def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
         "views": np.zeros(len(features), int),
         "scales": _numbered([None]),
         "limits": None,
+        "declared_limits": np.zeros(len(features), bool),
+        "censors_gaps": np.zeros(1, bool),
         "interactions": {},
         "size_factors": None,
         "test_notes": [],

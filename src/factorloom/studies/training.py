@@ -24,6 +24,7 @@ NO_CELLS = np.empty(0, int), np.empty(0, int)
 class Training:
     """The samples on the fitted scale, and which of their values the fit is to use."""
 
+    given: np.ndarray  # the samples' values before they were put on that scale
     samples: Samples
     assays: Assays
     size_factors: dict[int, np.ndarray]  # for each assay of counts, one for each sample
@@ -38,15 +39,23 @@ class Training:
     @classmethod
     def of(cls, samples: Samples, assays: Assays, design: Design, screens: bool) -> "Training":
         """From the samples as given. Outliers are looked for only if it `screens`."""
-        samples, size_factors = assays.normalised(samples)
+        given, (samples, size_factors) = samples.values, assays.normalised(samples)
         encoded, groups = design.encode(samples.covariates), list(samples.groups.values())
         design.check_confounding(encoded, samples.study if len(groups) > 1 else None)
         reasons, units = np.full(len(samples.features), "", object), np.ones(len(groups))
-        training = cls(samples, assays, size_factors, design, encoded, reasons, units)
-        for view in size_factors:
-            reasons[(assays.codes == view) & too_sparse(samples.values)] = TOO_SPARSE
+        training = cls(given, samples, assays, size_factors, design, encoded, reasons, units)
+        if size_factors:
+            ones = encoded[:, np.isin(encoded, (0, 1)).all(axis=0)].sum(axis=0)
+            smallest = np.minimum(ones, len(encoded) - ones).min(initial=np.inf)
+            is_count = np.isin(assays.codes, list(size_factors))
+            reasons[is_count & too_sparse(samples.values, smallest)] = TOO_SPARSE
         if screens:
             training = training._screened()
+        if given is not samples.values:
+            # The scale has no place for a code.
+            coded = np.nonzero(np.isnan(samples.values) & ~np.isnan(given))
+            rows, columns = np.hstack([coded, training.strays])
+            training = replace(training, strays=(rows, columns))
         return replace(training, reasons=_screen(training))
 
     def _screened(self) -> "Training":
