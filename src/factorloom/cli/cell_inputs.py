@@ -36,7 +36,7 @@ class Inputs:
         bool, flag("--no-outlines", "Leave out the outlines in an instrument's folder.")
     ] = False
     cells: Annotated[
-        Path | None, option("SHEET", "A row for each cell or sample, with its type, condition, ...")
+        Path | None, option("SHEET", "A table or .h5ad with each cell's or sample's type, ...")
     ] = None
     where: Annotated[
         Texts, option("RULE", "Use only these cells, as in type=T,B or 'type!=T' or 'size>50'.")
@@ -52,6 +52,12 @@ class Inputs:
     trust_outlines: Annotated[
         bool, flag("--trust-outlines", "Assign by outline even if most molecules lie outside.")
     ] = False
+    file_names: Annotated[
+        str | None, option("PATTERN", "What the files' names tell, as in '{sample}_{gene}'.")
+    ] = None
+    encoding: Annotated[
+        str | None, option("NAME", "Of text files, such as cp1250. By default it is detected.")
+    ] = None
 
     @property
     def files(self) -> list[Path | None]:
@@ -77,9 +83,11 @@ def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
     return spread
 
 
-_QUOTED = r"""(?:'([^']*)'|"([^"]*)"|(NAME)|None)"""
+_QUOTED = r"""(?:'([^']*)'|"([^"]*)"|(NAME|\d+)|None)"""
 _PYTHON_WORDS = {
     "trust_outlines=True": "--trust-outlines",
+    "file_names=": "--file-names ",
+    "dimensions=2": "--dimensions 2",
     "outlines=False": "--no-outlines",
     "or give outlines": "or give --outlines",
     "Give outlines for each input, as a list or as {sample: outlines}": (
@@ -102,6 +110,7 @@ def as_options(message: str) -> str:
     def typed(match: re.Match[str]) -> str:
         return next(filter(None, match.groups()[-3:]), "")
 
+    message = re.sub(r"(?<=\d), '(?=\w+': \d)", "} columns={'", message)  # one for each role
     message = re.sub(
         rf"columns=\{{'(\w+)': {_QUOTED}\}}",
         lambda match: "--column " + shlex.quote(f"{match[1]}={typed(match)}"),

@@ -134,6 +134,8 @@ def _open(inputs: Inputs) -> Molecules:
         keep_controls=inputs.keep_controls,
         unassigned=split_names(inputs.unassigned),
         trust_outlines=inputs.trust_outlines,
+        file_names=inputs.file_names,
+        encoding=inputs.encoding,
     )
 
 

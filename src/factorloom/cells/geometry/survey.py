@@ -1,7 +1,7 @@
 """What a sample of cells says about the instrument: repeated detections, and imaging planes."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from scipy.spatial import KDTree
 from factorloom.cells.geometry.blocks import Geometry
 from factorloom.cells.geometry.points import CellPoints
 from factorloom.cells.passes.arrays import Floats
+from factorloom.errors import InputError
 
 SURVEYED_MOLECULES, QUERIED_MOLECULES = 12_000, 4_000
 # A molecule's nearest neighbours may be itself again; the later ones show what chance gives.
@@ -20,7 +21,8 @@ MOST_PLANES = 200
 _Cell = tuple[CellPoints, slice]
 
 
-def survey(blocks: Sequence[CellPoints]) -> Geometry:
+def survey(blocks: Sequence[CellPoints], counted: Collection[int] = ()) -> Geometry:
+    """In the `counted` samples, molecules at one place are a row's count and no repeats."""
     by_sample: dict[int, list[_Cell]] = defaultdict(list)
     # Cells are taken from each block in turn, so that the first few are of all sizes.
     for cell in range(max(len(points.cells) for points in blocks)):
@@ -28,10 +30,24 @@ def survey(blocks: Sequence[CellPoints]) -> Geometry:
             if cell < len(points.cells):
                 rows = slice(points.starts[cell], points.starts[cell + 1])
                 by_sample[int(points.samples[cell])].append((points, rows))
+    flat = [cells for cells in by_sample.values() if all(map(_is_flat, cells))]
+    # A sample of a few cells may lie in one plane by chance.
+    if len(flat) == len(by_sample) or any(len(cells) >= 5 for cells in flat):
+        raise InputError(
+            "A fit in 3 dimensions needs z to vary within cells, and in "
+            f"{'this input' if len(flat) == len(by_sample) else 'some samples'} it is constant. "
+            "Fit with dimensions=2."
+        )
+    detected = {name: cells for name, cells in by_sample.items() if name not in counted}
     return Geometry(
-        {name: radius for name, cells in by_sample.items() if (radius := _repeat_radius(cells))},
+        {name: radius for name, cells in detected.items() if (radius := _repeat_radius(cells))},
         {name: step for name, cells in by_sample.items() if (step := _plane_spacing(cells))},
     )
+
+
+def _is_flat(cell: _Cell) -> bool:
+    points, rows = cell
+    return points.z is not None and not np.ptp(points.z[rows])
 
 
 def _plane_spacing(sample: Sequence[_Cell]) -> float:

@@ -21,7 +21,7 @@ def learning_blocks(store: CellStore) -> tuple[Geometry, list[Block]]:
     """Prepare the learning blocks, and refuse input whose geometry makes no sense."""
     run = store.backend.run
     sample = list(run(store.points, range(store.plan.n_learning)))
-    geometry = survey(sample)
+    geometry = survey(sample, store.counted)
     blocks = list(filter(None, run(partial(prepare_block, geometry=geometry), sample)))
     if not blocks:
         raise InputError("Each cell's molecules lie on one line. Check the x and y columns.")

@@ -49,6 +49,7 @@ class CellStore:
     genes : the genes in use.
     cells : a row for each cell with molecules: what the input says of it, and its type.
     sample_names : what the samples' numbers in a block stand for.
+    counted : the numbers of the samples whose rows came with counts.
     counts : each cell's molecules of the genes in use.
     dropped : molecules left out, by reason.
     notes, spillover, types : what the cleaning did, its model, and its table of cell types.
@@ -75,6 +76,7 @@ class CellStore:
         self.genes = _choose_genes(gene_totals, len(held.cells), selection)
         gene_row = self.genes.get_indexer(molecules.gene_names)
         self._samples, self.sample_names = pd.factorize(self.cells["sample"], use_na_sentinel=False)
+        self.counted = set(self._samples[self.cells["sample"].isin(molecules.counted)].tolist())
         self._outlines, self._nuclei = held.shapes(self.cells.index)
 
         with block_threads(self.backend.n_jobs, MOST_THREADS) as run:

@@ -1,104 +1,81 @@
 """What is known of each cell: columns that are constant within it, and the sheet of cells."""
 
 from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
-import numba
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from factorloom.compiling import compiled, frozen
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import vendors
 from factorloom.io.molecules.columns import CellIds, as_table, read_batches
+from factorloom.io.tables import numbers
+from factorloom.io.tables.files import reading
 from factorloom.io.tables.labels import TEXT, Vocabulary, as_index, join_text, normalise_labels
-from factorloom.io.tables.numbers import (
-    DecimalMark,
-    judge_numbers,
-    without_thousands_marks,
-    written_plainly,
-)
 
-_UNSEEN, _VARIES = -2, -3
-# Where most cells span several values of such a column, the ids start again in each.
-_GROUPINGS = {
-    *vendors.FIELD_NAMES,
-    *("condition", "treatment", "replicate", "batch", "experiment", "run", "patient", "donor"),
-}
+_UNSEEN = -2
+_MOST_FIELDS = 20_000
+_CELLS_LOCATED = 1 << 16  # ids that start again are among the first
 
 
 class ExtraColumn:
-    """Follows one column through the batches, to see whether each cell has one value in it."""
+    """Follows one column through the batches, to see whether each cell has one value in it.
 
-    def __init__(self, name: str) -> None:
-        self.name, self.varies = name, False
-        self.is_grouping = vendors.simplify(name) in _GROUPINGS
-        self._labels = Vocabulary()
-        self._state = np.empty(0, np.int32)  # for each cell, its value's code
+    If `located`, `sums` has the moments 1, x, y and x² + y² of each cell's first two values.
+    """
+
+    def __init__(self, name: str, located: bool) -> None:
+        self.name, self.varies, self.labels = name, False, Vocabulary()
+        self.sums = np.zeros((_CELLS_LOCATED * located, 2, 4))
+        self._seen = np.empty((0, 2), np.int32)  # the codes of those two values
         self._pieces: list[pd.Series] = []
+        self._n_rows = 0
 
-    def update(self, column: Any, cells: np.ndarray, n_cells: int) -> None:
+    def update(self, column: Any, cells: np.ndarray, x: Any, y: Any, n_cells: int) -> None:
         """Take in a batch, in which dropped rows have negative `cells`."""
-        unseen = np.full(n_cells - len(self._state), _UNSEEN, np.int32)
-        self._state = np.concatenate([self._state, unseen])
         # A column that describes molecules gives itself away early, before much is spent on it.
         for rows in (slice(0, 1 << 12), slice(1 << 12, 1 << 16), slice(1 << 16, None)):
-            if self.varies and not self.is_grouping:
+            most = min(_MOST_FIELDS, 0.9 * self._n_rows) if len(self.sums) else -1
+            if self.varies and len(self.labels) > most:
                 return
-            values = column[rows]
             try:
-                codes = self._labels.encode(values)
-            except (TypeError, NotImplementedError, pa.ArrowInvalid):  # lists, shapes and the like
-                self.varies = True
+                codes = self.labels.encode(column[rows])
+            except (TypeError, pa.ArrowException):  # lists, shapes and the like
+                self.varies, self.sums = True, self.sums[:0]
                 return
-            firsts = np.empty(min(len(codes), n_cells), np.int64)
-            n_new, varies = _follow(cells[rows], codes, self._state, firsts)
-            self.varies |= varies
-            if n_new:
-                firsts = firsts[:n_new]
-                piece = self._as_series(values, codes, firsts)
-                self._pieces.append(piece.set_axis(cells[rows][firsts]))
+            if more := n_cells - len(self._seen):
+                self._seen = np.pad(self._seen, [(0, more), (0, 0)], constant_values=_UNSEEN)
+            firsts, self._n_rows = np.zeros(len(codes), bool), self._n_rows + len(codes)
+            places = frozen(cells[rows]), frozen(x[rows]), frozen(y[rows])
+            self.varies |= _follow(*places, codes, self._seen, self.sums, firsts)
+            if not self.varies and firsts.any():
+                values = _as_series(column[rows].take(np.flatnonzero(firsts)))
+                if pd.api.types.is_string_dtype(values.dtype):
+                    values = self.labels.spell(codes[firsts]).to_pandas()
+                self._pieces.append(values.set_axis(cells[rows][firsts]))
 
-    def values(self, n_cells: int, source: str) -> pd.Series | None:
-        """Each cell's value, or None if the column describes molecules."""
-        seen = self._state[self._state != _UNSEEN]
-        if self.is_grouping and 2 * np.count_nonzero(seen == _VARIES) > len(seen):
-            raise InputError(
-                f"In {source} most cell ids occur with several values of {self.name!r}. If the ids "
-                f"start again in each, pass columns={{'field': {self.name!r}}}; if not, pass "
-                "columns={'field': None}."
-            )
-        if self.varies or not self._pieces:
-            return None
-        return pd.concat(self._pieces).reindex(range(n_cells))
-
-    def _as_series(self, values: Any, codes: np.ndarray, rows: np.ndarray) -> pd.Series:
-        if not isinstance(values, pa.Array):
-            taken = pd.Series(values.take(rows))
-        elif pa.types.is_primitive(values.type):
-            taken = values.take(rows).to_pandas()
-        else:
-            taken = None
-        if taken is None or pd.api.types.is_string_dtype(taken.dtype):
-            return self._labels.spell(codes[rows]).to_pandas()
-        return taken
+    def values(self) -> pd.Series | None:
+        """The value of each cell that has molecules, or None if the column describes molecules."""
+        return None if self.varies or not self._pieces else pd.concat(self._pieces)
 
 
-@numba.njit(nogil=True, cache=True)
-def _follow(
-    cells: np.ndarray, codes: np.ndarray, state: np.ndarray, firsts: np.ndarray
-) -> tuple[int, bool]:
-    n_new, varies = 0, False
-    for row in range(len(cells)):
-        cell = cells[row]
-        if cell < 0 or state[cell] == codes[row]:
-            continue
-        if state[cell] == _UNSEEN:
-            state[cell], firsts[n_new] = codes[row], row
-            n_new += 1
-        else:
-            state[cell], varies = _VARIES, True
-    return n_new, varies
+@compiled
+def _follow(cells: Any, x: Any, y: Any, codes: Any, seen: Any, sums: Any, firsts: Any) -> bool:
+    varies = False
+    for row, cell in enumerate(cells):
+        if cell >= 0:
+            part = int(seen[cell, 0] != _UNSEEN and seen[cell, 0] != codes[row])
+            if seen[cell, part] == _UNSEEN:
+                seen[cell, part], firsts[row], varies = codes[row], True, varies or part == 1
+            if cell < len(sums) and seen[cell, part] == codes[row]:
+                across, down = np.float64(x[row]), np.float64(y[row])
+                for moment, value in enumerate((1.0, across, down, across**2 + down**2)):
+                    sums[cell, part, moment] += value
+    return varies
 
 
 def match_cells(cells: pd.DataFrame, labels: pd.Index) -> np.ndarray:
@@ -120,7 +97,7 @@ def match_cells(cells: pd.DataFrame, labels: pd.Index) -> np.ndarray:
 def _match_numbers(ids: pd.Series, labels: pd.Index) -> np.ndarray:
     """Match ids that only thousands marks tell apart, unless that confuses any."""
     written = [pa.array(np.asarray(each), TEXT) for each in (ids, labels)]
-    plain = list(map(without_thousands_marks, written))
+    plain = list(map(numbers.without_thousands_marks, written))
     if plain == written or any(len(each.unique()) < len(each) for each in plain):
         return np.full(len(ids), -1)
     return as_index(plain[1]).get_indexer(as_index(plain[0]))
@@ -129,8 +106,11 @@ def _match_numbers(ids: pd.Series, labels: pd.Index) -> np.ndarray:
 class Sheet:
     """A table with a row for each cell, or for each sample."""
 
-    def __init__(self, source: Any) -> None:
-        self.table = table = as_table(source)
+    def __init__(self, source: Any, encoding: str | None = None) -> None:
+        if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".h5ad":
+            source = _read_obs(Path(source).expanduser())
+        source = source.obs if hasattr(source, "obs_names") else source
+        self.table = table = as_table(source, encoding)
         self.keys = vendors.find_cell_columns(table.names, vendors.CELL_ROLES, table.name)
         self.first_column = int(isinstance(getattr(source, "index", None), pd.RangeIndex))
 
@@ -138,14 +118,15 @@ class Sheet:
         """The sheet's columns for these cells, and whether it has a row for each."""
         if "sample" in self.keys and "cell" not in self.keys:
             values, keys = self._read({"cell": self.keys["sample"]})
-            if (
-                keys.index.is_unique
-                and (rows := keys.index.get_indexer(cells["sample"])).max() >= 0
-            ):
+            names = keys.index
+            if names.is_unique and (rows := names.get_indexer(cells["sample"])).max() >= 0:
                 return values.reindex(rows).set_axis(cells.index), rows >= 0
         # Without a column of a known name, the cells are the row names or the first column.
         values, keys = self._read({"cell": self.first_column} | self.keys)
-        rows = match_cells(cells, self._unique(keys.index))
+        if not keys.index.is_unique:
+            repeated = name_some(keys.index[keys.index.duplicated()].unique())
+            raise InputError(f"{self.table.name} has several rows for {repeated}. Keep one.")
+        rows = match_cells(cells, keys.index)
         if "sample" in keys:
             qualified = pd.Index(keys["sample"] + ":" + keys["id"])
             rows = np.where(rows < 0, match_cells(cells, qualified), rows)
@@ -161,15 +142,11 @@ class Sheet:
     def _read(self, keys: Mapping[str, int]) -> tuple[pd.DataFrame, pd.DataFrame]:
         """The other columns, and the cell that each row names."""
         table, used = self.table, {at for role, at in keys.items() if role != "field"}
-        others = {name: at for at, name in enumerate(table.names) if name and at not in used}
+        others = {f" {n}": at for at, n in enumerate(table.names) if n and at not in used}
         ids, codes, parts = CellIds(), [], []
-        for batch in read_batches(
-            table, {f"extra {n}": at for n, at in others.items()} | dict(keys)
-        ):
+        for batch in read_batches(table, others | dict(keys)):
             codes.append(ids.encode(batch))
-            columns = {
-                name: _sheet_column(batch[f"extra {name}"], table.decimal_mark) for name in others
-            }
+            columns = {name[1:]: _as_series(batch[name], table.decimal_mark) for name in others}
             parts.append(pd.DataFrame(columns, index=range(len(batch))))
         if not parts:
             raise InputError(f"{table.name} has a header but no rows.")
@@ -177,18 +154,25 @@ class Sheet:
         cells = ids.describe(table.name, field_if_needed=not vendors.is_cosmx(table.names))
         return pd.concat(parts)[code >= 0].reset_index(drop=True), cells.iloc[code[code >= 0]]
 
-    def _unique(self, labels: pd.Index) -> pd.Index:
-        if not labels.is_unique:
-            repeated = name_some(labels[labels.duplicated()].unique())
-            raise InputError(f"{self.table.name} has several rows for {repeated}. Keep one.")
-        return labels
 
-
-def _sheet_column(column: Any, mark: DecimalMark) -> Any:
+def _as_series(column: Any, mark: numbers.DecimalMark = None) -> pd.Series:
     if not isinstance(column, pa.Array):
-        return column
+        return pd.Series(column)
     if pa.types.is_primitive(column.type) or pa.types.is_nested(column.type):
         return column.to_pandas()
-    if mark and np.array_equal(*judge_numbers(column)):
-        column = written_plainly(column, mark)
-    return normalise_labels(column)
+    if mark and np.array_equal(*numbers.judge_numbers(column)):
+        column = numbers.written_plainly(column, mark)
+    return pd.Series(normalise_labels(column))
+
+
+def _read_obs(path: Path) -> pd.DataFrame:
+    """An AnnData file's table of cells, without its matrices."""
+    try:
+        import h5py
+        from anndata.io import read_elem
+    except ImportError:
+        raise InputError(f"To read {path.name}, install factorloom's scverse extra.") from None
+    with reading(path.name), h5py.File(path) as file:
+        if "obs" not in file:
+            raise InputError(f"{path.name} has no table `obs`, and so is no AnnData file.")
+        return read_elem(file["obs"])

@@ -1,6 +1,6 @@
 """DataFrames as tables, and any table's columns as coordinates, flags and cell ids."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from factorloom.errors import InputError
 from factorloom.io.tables.files import BATCH_ROWS, Rows, Table, open_table
-from factorloom.io.tables.labels import PairedVocabulary, Vocabulary, as_index, join_text, unwrap
+from factorloom.io.tables.labels import Pairs, Vocabulary, as_index, join_text, unwrap
 from factorloom.io.tables.numbers import parse_numbers
 
 _FLAGS = {
@@ -37,22 +37,18 @@ class FrameTable(Table):
         in_memory = isinstance(self.frame, pd.DataFrame)
         row = 0
         for part in [self.frame] if in_memory else (p.compute() for p in self.frame.partitions):
-            whole = [
-                part.iloc[:, at - self.n_index].array
-                if at >= self.n_index
-                else part.index.get_level_values(at).array
-                for at in columns
-            ]
+            index, n = part.index.get_level_values, self.n_index
+            whole = [(index(at) if at < n else part.iloc[:, at - n]).array for at in columns]
             for start in range(0, len(part), 4 * BATCH_ROWS):
                 stop = min(start + 4 * BATCH_ROWS, len(part))
                 yield Rows([column[start:stop] for column in whole], range(row + start, row + stop))
             row += len(part)
 
 
-def as_table(source: Any) -> Table:
+def as_table(source: Any, encoding: str | None = None) -> Table:
     """A path or a DataFrame as a table."""
     if isinstance(source, str | PathLike):
-        return open_table(source)
+        return open_table(source, encoding)
     if isinstance(source, pd.DataFrame) or hasattr(source, "partitions"):
         return FrameTable(source)
     if hasattr(source, "__arrow_c_stream__"):  # PyArrow, Polars, DuckDB
@@ -110,30 +106,23 @@ def read_batches(table: Table, positions: Mapping[str, int]) -> Iterator[Batch]:
 class CellIds:
     """Codes for cells, whose ids may start again in each field of view and in each sample."""
 
-    def __init__(self, unassigned: Collection[str] = ()) -> None:
-        self.written = self.cells = Vocabulary(unassigned)
-        self._in_field = PairedVocabulary(self.written, FIELD_MARK)
-        self._in_sample: PairedVocabulary | None = None
+    def __init__(self, written: Vocabulary | None = None) -> None:
+        self.written = self.cells = Vocabulary() if written is None else written
+        self._within: dict[str, Pairs] = {}
 
     def encode(self, batch: Batch) -> np.ndarray:
         codes = self.written.encode(batch["cell"])
         if "assigned" in batch:
             codes[~(batch.numbers("assigned") > 0)] = -1
-        ids = self.written
-        if "field" in batch:
-            codes, ids = self._in_field.encode(batch["field"], codes), self._in_field.pairs
-        if "sample" in batch:
-            self._in_sample = self._in_sample or PairedVocabulary(ids, SAMPLE_MARK)
-            codes, ids = self._in_sample.encode(batch["sample"], codes), self._in_sample.pairs
-        self.cells = ids
+        for role, mark in (("field", FIELD_MARK), ("sample", SAMPLE_MARK)):
+            if role in batch:
+                if role not in self._within:
+                    self._within[role] = self.cells = Pairs(self.cells, mark)
+                codes = self._within[role].pair(batch[role], codes)
         return codes
 
     def describe(self, source: str, field_if_needed: bool = False) -> pd.DataFrame:
-        """Each cell's `id` and `sample` (if told), under its name. See `name_cells`.
-
-        An id starts with "<field>_" where there are fields, unless `field_if_needed` is set and
-        no two fields share an id.
-        """
+        """As `name_cells`. Ids start with "<field>_": always, or only if two fields share one."""
         rounded = pc.match_substring_regex(self.written.text, r"^\d[.,]?\d*[eE]\+\d\d$")
         if pc.any(rounded).as_py():
             raise InputError(
@@ -142,11 +131,11 @@ class CellIds:
                 "have merged. Use the original file, or read its ids as text."
             )
         text = self.cells.text
-        if len(self._in_field.pairs):
+        if "field" in self._within:
             bare = pc.replace_substring_regex(text, f"[^{SAMPLE_MARK}]*{FIELD_MARK}", "")
             needless = field_if_needed and len(bare.unique()) == len(bare)
             text = bare if needless else pc.replace_substring(text, FIELD_MARK, "_")
-        if self._in_sample is None:
+        if "sample" not in self._within:
             return name_cells(text)
         parts = pc.split_pattern(text, SAMPLE_MARK, max_splits=1)
         return name_cells(pc.list_element(parts, 1), pc.list_element(parts, 0))

@@ -1,33 +1,42 @@
-"""The sample and field of view of each cell, and of each molecule that lies in no cell."""
+"""What the molecules' places say about ids: which is background, and which start again."""
+
+import re
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+import shapely
 
-from factorloom.io.molecules.columns import FIELD_MARK, Batch
+from factorloom.errors import InputError
+from factorloom.io.molecules.cell_table import ExtraColumn
+from factorloom.io.molecules.columns import FIELD_MARK, SAMPLE_MARK, Batch, CellIds
 from factorloom.io.molecules.sources import Source
-from factorloom.io.molecules.vendors import FIELD_NAMES, simplify
-from factorloom.io.tables.labels import Vocabulary, join_text
+from factorloom.io.molecules.vendors import NO_CELL, UNASSIGNED, simplify
+from factorloom.io.tables.labels import Pairs, Vocabulary
+
+# Places cannot tell fields whose cells coincide from two channels of one field. Only names can.
+_FIELD = "(fov|field(ofview)?|position|image|well|slide|section|tile|roi)(id|name|number)?"
+_GROUP = f"{_FIELD}|condition|treatment|replicate|batch|experiment|run|patient|donor"
+_FEWEST = 5  # molecules, to have a width
+_SAMPLED, _ROWS_AHEAD = 50_000, 250_000
 
 
 class Fields:
     """Numbers the pairs of sample and field that one input has. Without those columns, one."""
 
     def __init__(self, source: Source) -> None:
-        named = (f"extra {name}" for name in source.extras if simplify(name) in FIELD_NAMES)
+        named = (f"extra {name}" for name in source.extras if re.fullmatch(_FIELD, simplify(name)))
         self._columns = ("sample", "field" if "field" in source.columns else next(named, ""))
-        self._labels, self._pairs = Vocabulary(), Vocabulary()
-        self._of_cell = np.zeros(0, np.int32)
+        self._pairs, self._of_cell = Pairs(Vocabulary(), FIELD_MARK, ""), np.zeros(0, np.int32)
 
     def follow(self, batch: Batch, cell: np.ndarray, held: np.ndarray, n_cells: int) -> np.ndarray:
         """Note the cells' fields. Returns `cell`, with -1 less the field where not `held`."""
         if not any(column in batch for column in self._columns):
             return cell if held.all() else np.where(held, cell, np.int32(-1))
-        sample, field = (
-            self._labels.encode(batch[column]) if column in batch else np.full(len(batch), -1)
-            for column in self._columns
-        )
-        codes = self._pairs.encode_pairs(sample, field.astype(np.int32), self._spell)
+        blank = pd.Categorical.from_codes(np.full(len(batch), -1, np.int8), [])
+        sample, field = (batch.columns.get(column, blank) for column in self._columns)
+        codes = self._pairs.pair(sample, self._pairs.labels.encode(field))
         self._of_cell = self.of_cells(n_cells)
         self._of_cell[cell[held]] = codes[held]
         return np.where(held, cell, -1 - codes)
@@ -40,6 +49,109 @@ class Fields:
         pairs = self._pairs.text.to_pylist() or [FIELD_MARK]
         return pd.DataFrame([p.split(FIELD_MARK, 1) for p in pairs], columns=["sample", "field"])
 
-    def _spell(self, sample: np.ndarray, field: np.ndarray) -> pa.Array:
-        first, second = (self._labels.spell(codes).fill_null("") for codes in (sample, field))
-        return join_text(first, FIELD_MARK, second)
+
+class Unassigned:
+    """Picks the ids that mean "in no cell". Unless the format or the user says, places do."""
+
+    def __init__(self, source: Source) -> None:
+        kind, given = source.format, source.filters.unassigned
+        self.source, self.is_known = source, bool(kind.stem or given)
+        self.markers = [*UNASSIGNED, *kind.unassigned, *given, *(NO_CELL if kind.stem else ())]
+        self.n_rows, self.doubted, self.notes = 0, list[str](), list[str]()
+
+    def __call__(self, ids: pa.Array) -> list[str]:
+        if self.is_known:
+            return self.markers
+        odd = ids.filter(pc.match_substring_regex(ids, r"^(0|-\d+|\D+)$")).to_pylist()
+        odd = sorted(set(odd) - {*self.markers, *self.doubted})
+        if len(odd) + len(self.doubted) > 5:  # then such ids are the rule
+            odd = [name for name in odd if name in ("0", *NO_CELL)]
+        self.doubted += odd
+        points = self._sample() if odd else None
+        for name in odd:
+            if self._is_background(name, points):
+                self.markers.append(name)
+                self.notes.append(f"The id {name!r} lies around the cells, and was taken for none.")
+            elif name in NO_CELL:
+                self.notes.append(f"The id {name!r} in {self.source.label} was taken for a cell.")
+        return self.markers
+
+    def _sample(self) -> pd.DataFrame:
+        """Molecules from the table's start, and from as far as some way past the row being read."""
+        roles = self.source.columns.keys() & {"x", "y", "cell", "field", "sample"}
+        random, parts, n_rows = np.random.default_rng(0), [], 0
+        ids = CellIds(Vocabulary(lambda new: self.markers))
+        for batch in self.source.batches({role: self.source.columns[role] for role in roles}):
+            rows = random.choice(len(batch), min(len(batch), _SAMPLED), replace=False)
+            x, y, n_rows = batch.numbers("x")[rows], batch.numbers("y")[rows], n_rows + len(batch)
+            batch.columns = {role: batch[role].take(rows) for role in roles}
+            found = pd.DataFrame({"x": x, "y": y, "cell": ids.encode(batch)})
+            parts[2:] = [*parts[2:][-3:], found[(found["cell"] >= 0) & np.isfinite(x + y)]]
+            if n_rows > self.n_rows + _ROWS_AHEAD and len(ids.written) > len(self.doubted):
+                break
+        points = pd.concat(parts, ignore_index=True)
+        names = ids.cells.spell(points["cell"].to_numpy())
+        told = pc.extract_regex(names, f"(?s)^(?P<field>.*[{SAMPLE_MARK}{FIELD_MARK}]|)(?P<id>.*)")
+        offsets = points[["x", "y"]] - points.groupby("cell").transform("median")
+        labels = {part: told.field(part).to_pandas() for part in ("field", "id")}
+        return points.assign(away=np.hypot(offsets["x"], offsets["y"]), **labels)
+
+    def _is_background(self, name: str, points: pd.DataFrame) -> bool:
+        """Background is wider than the cells of its field, and has them within its hull."""
+        others = points[~points["id"].isin([name, *self.markers, *NO_CELL, "0"])]
+        own = points[(points["id"] == name) & points["field"].isin(others["field"])]
+        own = own[own["field"] == own["field"].mode().min()]
+        if len(own) < _FEWEST:
+            return False
+        by_cell = others[others["field"] == own["field"].iloc[0]].groupby("cell")
+        cells, sizes = by_cell[["x", "y", "away"]].median(), by_cell.size()
+        width, usual = own["away"].median(), cells["away"][cells["away"] > 0].quantile(0.9)
+        if width <= 1.5 * usual or (np.isnan(usual) and len(own) <= 5 * sizes.mean()):
+            return False
+        hull = shapely.multipoints(own[own["away"] <= 3 * width][["x", "y"]]).convex_hull
+        held = shapely.contains_xy(hull, cells["x"], cells["y"]).sum()
+        density = len(own) / sizes.mean() * (usual / width) ** 2 if width else np.inf
+        if not held and density > 0.1 and width < 10 * usual:
+            return False  # only a large cell
+        # Cells that were each moved to the origin lie within one another.
+        side_by_side = len(cells) == 1 or np.hypot(*cells[["x", "y"]].std()) > usual
+        around = 2 * held >= len(cells) and (density < 0.5 or held >= 5)
+        if width > 10 * usual or (side_by_side and usual > 0 and (around or name != "0")):
+            return True
+        raise InputError(
+            f"In {self.source.label} the molecules with the id {name!r} may be in no cell. If so, "
+            f"pass unassigned=[{name!r}]; if they are a cell, pass unassigned=['-1']."
+        )
+
+
+def check_fields(extras: list[ExtraColumn], source: Source) -> None:
+    """Refuse ids that name another cell under each value of some column."""
+    found = [(_n_repeated(e), -len(e.labels), e.name) for e in extras if e.varies]
+    n_repeated, _, name = max(found, default=(0, 0, ""))
+    if n_repeated:
+        role = "sample" if "field" in source.columns else "field"
+        raise InputError(
+            f"In {source.label} {n_repeated:,} cell ids seem to name another cell under another "
+            f"value of {name!r}. If the ids start again in each, pass columns={{{role!r}: {name!r}}}"
+            f"; if not, pass columns={{{role!r}: None}}."
+        )
+
+
+def _n_repeated(extra: ExtraColumn) -> int:
+    """A cell across a field's border has two parts that touch. Two cells lie apart."""
+    from scipy.spatial import KDTree  # slow to import, and seldom needed
+
+    sums = extra.sums[extra.sums[:, 0, 0] > 0]
+    both = sums[sums[:, :, 0].min(axis=1) >= _FEWEST]
+    means = both[..., 1:] / both[..., :1]
+    reach = np.sqrt(np.abs(means[..., 2] - (means[..., :2] ** 2).sum(axis=2))).sum(axis=1)
+    gap = np.hypot(*(means[:, 0, :2] - means[:, 1, :2]).T)
+    centres = sums[:, 0, 1:3] / sums[:, 0, :1]
+    # Two foci of one cell lie apart too, but no farther than neighbouring cells do.
+    spacing = np.median(KDTree(centres).query(centres, [2])[0]) if len(centres) > 1 else 0
+    repeated = gap > np.maximum(2 * reach, 0.9 * spacing)
+    if re.fullmatch(_GROUP, simplify(extra.name)):
+        repeated |= gap < 0.5 * reach
+        if 2 * np.count_nonzero(sums[:, 1, 0]) > len(sums):
+            return np.count_nonzero(sums[:, 1, 0])
+    return repeated.sum() * (4 * repeated.sum() > len(both))

@@ -3,21 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from types import EllipsisType
 from typing import Any
 
-import numpy as np
-
-from factorloom.errors import InputError, name_some
+from factorloom.errors import InputError
+from factorloom.io.molecules import sources as inputs
 from factorloom.io.molecules.cell_table import Sheet
-from factorloom.io.molecules.sources import (
-    Filters,
-    Source,
-    attach_outlines,
-    find_sources,
-    with_distinct_names,
-)
 from factorloom.io.molecules.stream import Molecules
-from factorloom.io.tables.labels import encode_labels
+from factorloom.io.tables.labels import chosen_labels
 
 
 def read_molecules(
@@ -26,12 +19,14 @@ def read_molecules(
     outlines: Any = None,
     cells: Any = None,
     columns: Mapping[str, str | None] | None = None,
-    min_quality: float | None = 20,
-    keep_controls: bool = False,
-    unassigned: Iterable[object] = (),
-    trust_outlines: bool = False,
+    min_quality: float | EllipsisType | None = ...,
+    keep_controls: bool | None = None,
+    unassigned: Iterable[object] | None = None,
+    trust_outlines: bool | None = None,
+    file_names: str | None = None,
+    encoding: str | None = None,
 ) -> Molecules:
-    """Open molecules for reading. Only headers are read until rows are asked for.
+    """Open molecules for reading. Only the first rows are read until more are asked for.
 
     Parameters
     ----------
@@ -47,60 +42,58 @@ def read_molecules(
     columns : {role: name}, optional
         Columns that are not found by their usual names. None as a name leaves the role unfilled.
     min_quality : float or None
-        The lowest quality score (Xenium's `qv`) to keep.
+        The lowest quality score (Xenium's `qv`) to keep; by default 20.
     keep_controls : bool
         Whether to keep negative control probes and blank barcodes.
     unassigned : labels
-        Further cell ids that mean "in no cell", such as 0 where ids come from a label image.
+        Further ids that mean "in no cell". Without any, 0 or NA is judged by where it lies.
     trust_outlines : bool
         Assign by the outlines even if most molecules lie outside them.
-
-    Examples
-    --------
-    >>> molecules = read_molecules({"control": "run_1/", "treated": "run_2/"})  # doctest: +SKIP
-    >>> molecules.to_pandas(), molecules.dropped  # doctest: +SKIP
+    file_names : str, optional
+        What the files' names tell, as in "{gene}", "{sample}_{gene}" or "{sample}/spots_{gene}".
+    encoding : str, optional
+        Of the molecules' and the sheet's text, such as "cp1250". By default it is detected.
     """
-    sheet = None if cells is None else Sheet(cells)
-    if isinstance(source, Molecules):
-        if outlines is None and sheet is None:
+    filters: dict[str, Any] = {"keep_controls": keep_controls, "trust_outlines": trust_outlines}
+    filters["unassigned"] = None if unassigned is None else tuple(chosen_labels(unassigned))
+    filters = {name: value for name, value in filters.items() if value is not None}
+    filters |= {} if min_quality is ... else {"min_quality": min_quality}
+    sheet = None if cells is None else Sheet(cells, encoding)
+    sources = []
+    for name, item in _named(source):
+        if not isinstance(item, Molecules):
+            found = inputs.find_sources(item, columns or {}, encoding)
+        elif columns or file_names or (encoding and not sheet):
+            raise InputError("Give columns, file_names and encoding when first opening molecules.")
+        elif item is source and outlines is None and not (sheet or filters):
             return source
-        sources, sheet = source.sources, sheet or source.sheet
-    else:
-        _, markers = encode_labels([unassigned] if np.isscalar(unassigned) else list(unassigned))
-        filters = Filters(min_quality, keep_controls, tuple(markers), trust_outlines)
-        sources = _gather(source, columns or {}, filters)
+        elif item.sheet and item is not source:
+            raise InputError("Give the sheet of cells once, for all the inputs together.")
+        else:
+            found, sheet = item.sources, sheet or item.sheet
+        for each in found:
+            each = replace(each, filters=replace(each.filters, **filters))
+            full = name if len(found) == 1 else f"{name}/{each.name}"
+            sources.append(replace(each, name=full, named_by_user=True) if name else each)
+    if not sources:
+        raise InputError("No input was given.")
+    paths = Counter(each.path.resolve() for each in sources if each.path)
+    if repeated := [path for path, times in paths.items() if times > 1]:
+        raise InputError(f"{repeated[0]} was given twice.")
+    sources = inputs.with_distinct_names(inputs.join_files(sources, file_names, outlines))
     if outlines is not None:
-        sources = attach_outlines(sources, outlines)
+        sources = inputs.attach_outlines(sources, outlines)
     for each in sources:
         if "cell" not in each.columns and each.outlines is None:
-            raise InputError(
-                f"{each.label} lacks the column 'cell'; it has "
-                f"{name_some(filter(None, each.tables[0].names), 20)}. Name the column, as in "
-                "columns={'cell': NAME}; or give outlines, by which molecules are then assigned; "
-                "or, if all are of one cell, add a column 'cell' with one value."
+            raise each.lacks(
+                "'cell'",
+                "Name the column, as in columns={'cell': NAME}; or give outlines, by which "
+                "molecules are then assigned; or, if all are of one cell, add such a column.",
             )
     return Molecules(sources, sheet)
 
 
-def _gather(given: Any, columns: Mapping[str, str | None], filters: Filters) -> list[Source]:
+def _named(given: Any, name: str = "") -> list[tuple[str, Any]]:
     if isinstance(given, Mapping):
-        named = [(str(name), item) for name, item in given.items()]
-    else:
-        named = [("", item) for item in (given if isinstance(given, list | tuple) else [given])]
-    if not named:
-        raise InputError("No input was given.")
-    sources = []
-    for name, item in named:
-        if isinstance(item, Molecules):
-            if item.sheet:
-                raise InputError("Give the sheet of cells once, for all the inputs together.")
-            found = item.sources
-        else:
-            found = [replace(source, filters=filters) for source in find_sources(item, columns)]
-        for source in found:
-            full = name if len(found) == 1 else f"{name}/{source.name}"
-            sources.append(replace(source, name=full, named_by_user=True) if name else source)
-    paths = [source.path.resolve() for source in sources if source.path]
-    if repeated := [path for path, times in Counter(paths).items() if times > 1]:
-        raise InputError(f"{repeated[0]} was given twice.")
-    return with_distinct_names(sources)
+        return [pair for key, item in given.items() for pair in _named(item, str(key))]
+    return [(name, item) for item in (given if isinstance(given, list | tuple) else [given])]

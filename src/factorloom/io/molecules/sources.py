@@ -2,19 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import stores, vendors
-from factorloom.io.molecules.columns import as_table
+from factorloom.io.molecules.columns import Batch, as_table, read_batches
 from factorloom.io.molecules.outlines import Outlines, vendor_outlines
 from factorloom.io.tables.files import Table, open_table, parquet_parts, reading
+
+Chosen = Mapping[str, str | None]
+_SUFFIXES = r"(?i)(\.(csv|tsv|txt|parquet|xls\w?|gz|bz2|zst|xz|zip))+$"
 
 
 @dataclass(frozen=True)
@@ -29,7 +34,7 @@ class Filters:
 
 @dataclass(frozen=True)
 class Source:
-    """One input. Its tables have the same columns; there are several only in some stores."""
+    """One input. Its tables have the same columns; several are a store's, or one for each gene."""
 
     name: str
     tables: list[Table]
@@ -40,7 +45,9 @@ class Source:
     path: Path | None = None
     named_by_user: bool = False
     in_store: bool = False
-    ids_are_global: bool = False  # whether the format or the user vouches for that
+    chosen: Chosen = field(default_factory=dict)  # the columns that the user named
+    genes: tuple[str, ...] = ()  # each table's, where no column has them
+    notes: tuple[str, ...] = ()
     filters: Filters = field(default_factory=Filters)
 
     @property
@@ -59,32 +66,98 @@ class Source:
             if at not in self.columns.values() and vendors.simplify(name) not in known
         }
 
+    def batches(self, positions: Mapping[str, int]) -> Iterator[Batch]:
+        """The rows of every table, whose columns may stand in another order than the first's."""
+        first = self.tables[0].names
+        for table, gene in zip(self.tables, self.genes or [""] * len(self.tables), strict=True):
+            moved = {role: table.names.index(first[at]) for role, at in positions.items()}
+            for batch in filter(
+                len, read_batches(table, positions if table.names == first else moved)
+            ):
+                if gene:
+                    codes = np.zeros(len(batch), np.int8)
+                    batch.columns["gene"] = pd.Categorical.from_codes(codes, [gene])
+                yield batch
 
-def find_sources(given: Any, chosen: Mapping[str, str | None]) -> list[Source]:
-    """Look at names and headers only. A folder may hold several samples."""
+    def lacks(self, what: str, remedy: str) -> InputError:
+        names = name_some(filter(None, self.tables[0].names), 20) or "none"
+        return InputError(f"{self.label} lacks the column {what}; it has {names}. {remedy}")
+
+
+def find_sources(given: Any, chosen: Chosen, encoding: str | None = None) -> list[Source]:
+    """Look at names and first rows only. A folder may hold several samples."""
     if stores.is_spatialdata(given):
         return [_from_points("sample", stores.object_points(given), chosen)]
     if not isinstance(given, str | PathLike):
         keys = stores.column_keys(getattr(given, "attrs", {}))
         return [_describe("sample", [as_table(given)], chosen, keys)]
     path = Path(given).expanduser().absolute()
-    if not path.is_dir():
-        return [_from_file(path, chosen)]
+    files = [path]
     with reading(path.name):
-        if store := stores.store_of(path):
+        if path.is_dir() and (store := stores.store_of(path)):
             return [_from_points(store.stem, stores.store_points(store, path), chosen, path)]
-        files = _vendor_files(path)
-        if not files and parquet_parts(path):
-            return [_from_file(path, chosen)]
-        folders = [] if files else sorted(filter(Path.is_dir, path.iterdir()))
-        files += [file for folder in folders for file in _vendor_files(folder)]
-    if not files:
-        stems = dict.fromkeys(kind.stem for kind in vendors.FORMATS if kind.stem)
-        raise InputError(
-            f"{path} holds no table of molecules under a known name ({', '.join(stems)}), and is "
-            "no SpatialData store. Name the file itself, or list the files."
-        )
-    return [_from_file(file, chosen, in_folder=True) for file in files]
+        if path.is_dir() and ((files := _vendor_files(path)) or not parquet_parts(path)):
+            folders = [] if files else sorted(filter(Path.is_dir, path.iterdir()))
+            if not (files := files + [f for folder in folders for f in _vendor_files(folder)]):
+                stems = dict.fromkeys(kind.stem for kind in vendors.FORMATS if kind.stem)
+                raise InputError(
+                    f"{path} holds no table of molecules under a known name ({', '.join(stems)}), "
+                    "and is no SpatialData store. Name the file itself, or list the files."
+                )
+    return [_from_file(file, chosen, encoding, file != path) for file in files or [path]]
+
+
+def join_files(sources: list[Source], pattern: str | None, outlines: Any) -> list[Source]:
+    """Take genes and samples from the files' names, and join the files of each sample."""
+    if pattern is None and (bare := [s for s in sources if not (s.genes or "gene" in s.columns)]):
+        pattern = "{gene}" if len(bare) == len(sources) and _are_genes(bare, outlines) else None
+    samples: dict[object, Source] = {}
+    for number, source in enumerate(sources):
+        key: object = number
+        if pattern and source.path:
+            folder, told = _match(pattern, source.path)
+            if not source.named_by_user:
+                source = replace(source, name=told.get("sample") or Path(folder).name or "sample")
+            if "gene" in told:
+                columns = {role: at for role, at in source.columns.items() if role != "gene"}
+                note = "Each file's name was taken for its gene."
+                source = replace(source, columns=columns, genes=(told["gene"],), notes=(note,))
+            key = folder, source.name
+        if not (source.genes or "gene" in source.columns):
+            raise source.lacks(
+                "'gene'",
+                "Name it, as in columns={'gene': NAME}; or pass file_names='{gene}' if each file "
+                "holds the gene that it is named for, or columns={'gene': None} if all hold one.",
+            )
+        if (other := samples.setdefault(key, source)) is not source:
+            if set(other.tables[0].names) != set(source.tables[0].names):
+                raise InputError(f"{other.label} and {source.label} need the same columns.")
+            joined = other.tables + source.tables
+            samples[key] = replace(other, tables=joined, genes=other.genes + source.genes)
+    return list(samples.values())
+
+
+def _are_genes(files: list[Source], outlines: Any) -> bool:
+    """Whether these tables without a gene column can be nothing but a file for each gene."""
+    first = files[0]
+    if not first.path or first.in_store or "t" in _kinds(first.tables[0], first.extras):
+        return False  # a column of text may be the gene, under an unusual name
+    if len(files) == 1:
+        return first.format is not vendors.PLAIN or not first.extras
+    # Images have cells or outlines of their own, or names that differ only in a number.
+    own = isinstance(outlines, list | tuple | Mapping) and len(outlines) == len(files)
+    names = {(s.path.parent, re.sub(r"\d+", "", s.path.name)) for s in files if s.path}
+    return not own and "cell" not in first.columns and len(names) == len(files)
+
+
+def _match(pattern: str, path: Path) -> tuple[str, dict[str, str]]:
+    """The folder above what the pattern covers, and what stands for {gene} and {sample}."""
+    text = re.escape(re.sub(_SUFFIXES, "", pattern)).replace(r"\*", "[^/]*")
+    for part in ("gene", "sample"):
+        text = text.replace(rf"\{{{part}\}}", f"(?P<{part}>[^/]+)", 1)
+    if not (found := re.fullmatch(f"(.*)/{text}", re.sub(_SUFFIXES, "", path.as_posix()))):
+        raise InputError(f"{path} does not end like {pattern!r}, made of {{gene}}, {{sample}}, *.")
+    return found[1], found.groupdict()
 
 
 def with_distinct_names(sources: list[Source]) -> list[Source]:
@@ -145,45 +218,44 @@ def _vendor_files(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _from_file(path: Path, chosen: Mapping[str, str | None], in_folder: bool = False) -> Source:
-    table = open_table(path)
-    kind = vendors.recognise(table.names)
-    prefix = vendors.split_name(path, kind.stem) if kind.stem else None
-    folder = path.parent.parent if path.parent.name == "outs" else path.parent
-    if prefix is not None:
+def _from_file(path: Path, chosen: Chosen, encoding: str | None, in_folder: bool) -> Source:
+    name = re.sub(_SUFFIXES, "", path.name)
+    source = _describe(name, [open_table(path, encoding)], chosen, path=path)
+    kind, folder = source.format, path.parent.parent if path.parent.name == "outs" else path.parent
+    if kind.stem and (prefix := vendors.split_name(path, kind.stem)) is not None:
         outlines = vendor_outlines(path.parent, prefix, kind)
-        return _describe(prefix or folder.name, [table], chosen, path=path, outlines=outlines)
-    name = re.sub(r"(?i)(\.(csv|tsv|txt|parquet|xls\w?|gz|bz2|zst|xz|zip))+$", "", path.name)
+        return _describe(prefix or folder.name, source.tables, chosen, path=path, outlines=outlines)
     says_nothing = in_folder and name in {other.stem for other in vendors.FORMATS}
-    return _describe(folder.name if says_nothing else name, [table], chosen, path=path)
+    return replace(source, name=folder.name) if says_nothing else source
 
 
-def _from_points(
-    name: str, points: stores.Points, chosen: Mapping[str, str | None], path: Path | None = None
-) -> Source:
+def _from_points(name: str, points: stores.Points, chosen: Chosen, path: Any = None) -> Source:
     details = {"path": path, "outlines": points.outlines, "in_store": True}
     return _describe(name, points.tables, chosen, points.keys, **details)
 
 
 def _describe(
-    name: str,
-    tables: list[Table],
-    chosen: Mapping[str, str | None],
-    stored: Mapping[str, str] | None = None,
-    **details: Any,
+    name: str, tables: list[Table], chosen: Chosen, stored: Chosen | None = None, **details: Any
 ) -> Source:
-    table = tables[0]
-    kind = vendors.recognise(table.names)
+    table, kind = tables[0], vendors.recognise(tables[0].names)
+    # pandas numbers the columns of a bare array from 0.
+    if headless := table.lacks_header and table.names[:2] != ["0", "1"]:
+        table = table.without_header()
+        layout = getattr(table, "delimiter", "") + _kinds(
+            table, {name: at for at, name in enumerate(table.names)}
+        )
+        known = (f for pattern, f in vendors.HEADERLESS.items() if re.fullmatch(pattern, layout))
+        tables, kind = [table], vendors.PLAIN if "x" in chosen else next(known, vendors.PLAIN)
+    elif skipped := table.further_headers:
+        tables = [table := table.skipping(skipped)]
+        details["notes"] = (f"Rows of words under the header were skipped: {skipped}.",)
     # A store names its gene and cell columns, but CosMx's cells take more than one to tell.
     usual = {role: name for role, name in (stored or {}).items() if name in table.names}
     usual = {} if "assigned" in kind.roles else usual
     columns = vendors.find_columns(table.names, kind.roles, table.name, usual | dict(chosen))
-    if absent := [role for role in ("x", "y", "gene") if role not in columns]:
-        raise InputError(
-            f"{table.name} lacks the column {name_some(absent)}; it has "
-            f"{name_some(filter(None, table.names), 20) or 'none'}. Rename the columns, or say "
-            f"which is which, as in columns={{{absent[0]!r}: NAME}}."
-        )
+    umi = {n: at for n, at in columns.items() if n == "count" and table.names[at].lower() == "umi"}
+    if _kinds(table, umi) == "t":  # the barcode itself, and not a count
+        del columns["count"]
     if "cell" in chosen:
         own = vendors.find_columns(table.names, kind.roles, table.name, usual).get("cell")
         if columns.get("cell") != own:  # another segmentation than the vendor's
@@ -191,5 +263,25 @@ def _describe(
                 columns.pop(role, None)
             if own is not None and "cell" in columns:
                 details["outlines"] = None
-    vouched = "field" in chosen or kind is not vendors.PLAIN
-    return Source(name, tables, kind, columns, ids_are_global=vouched, **details)
+    genes = ("spots",) * len(tables) if chosen.get("gene", "") is None else ()
+    source = Source(name, tables, kind, columns, chosen=chosen, genes=genes, **details)
+    if absent := [role for role in "xy" if role not in columns]:
+        advice = f"Say which is which, as in columns={{{absent[0]!r}: NAME}}."
+        if headless:
+            advice = "It has no header, so say which is which by number, "
+            advice += "as in columns={'x': 1, 'y': 2, 'gene': 3}."
+        raise source.lacks(name_some(absent), advice)
+    return source
+
+
+def _kinds(table: Table, positions: Mapping[str, int]) -> str:
+    """A letter for each column's first rows: t for text, n for numbers, z for the least numbers."""
+    largest = []
+    for batch in islice(read_batches(table, positions) if positions else (), 1):
+        for name in positions:
+            try:
+                largest.append(np.fmax.reduce(batch.numbers(name), initial=-np.inf))
+            except InputError:
+                largest.append(np.nan)
+    least = min((value for value in largest[:3] if np.isfinite(value)), default=None)
+    return "".join("t" if np.isnan(value) else "z" if value == least else "n" for value in largest)

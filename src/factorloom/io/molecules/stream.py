@@ -36,26 +36,39 @@ class _Summary:
     """What a full pass found."""
 
     gene_names: pd.Index
+    cell_names: pd.Index
     ids: pd.DataFrame  # each cell's id, sample and input, under its name
     cell_table: pd.DataFrame
     n_rows: int
     n_read: int
     dropped: dict[str, int]
     notes: list[str]
+    counted: set[str]
 
 
 class Molecules:
     """Molecules that can be read any number of times, and are never held whole.
 
     Names, counts and notes are known after one pass through `batches`; asking earlier makes one.
+
+    Attributes
+    ----------
+    gene_names, cell_names : what the codes index. Some, such as controls, may have no molecules.
+    cell_table : for each cell its `sample`, the columns that are constant in it, and the sheet's.
+    n_rows, n_read, dropped : the inputs' rows, their molecules, and those dropped for each reason.
+    counted : the samples in which a row may stand for several molecules.
+    fields : after a pass with `unassigned`, each `input`, `sample` and `field`, and each cell's.
     """
 
     def __init__(self, sources: list[Source], sheet: Sheet | None = None) -> None:
         self.sources, self.sheet = sources, sheet
         self._found: _Summary | None = None
         self._begun: dict[Wanted, _Pass] = {}
-        self._fields: tuple[pd.DataFrame, np.ndarray] | None = None
         self._outlines_read: dict[int, Outlines] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        found = name in _Summary.__annotations__
+        return getattr(self._summary, name) if found else self.__getattribute__(name)
 
     def __repr__(self) -> str:
         samples = name_some(source.name for source in self.sources)
@@ -71,12 +84,12 @@ class Molecules:
     ) -> Iterator[MoleculeBatch]:
         """Stream the kept molecules, showing progress. Every pass gives the same rows and codes.
 
-        `unassigned` adds the molecules in no cell, which still count as dropped. `numbered` gives
-        each its `row`.
+        `unassigned` adds those in no cell, still counted as dropped. `numbered` fills in `row`.
         """
         wanted, shown = Wanted(unassigned, numbered), 0
         batches, self._begun = self._begun.get(wanted) or self._pass(n_jobs, wanted), {}
-        with progress_bar(label, self.expected_rows) as advance:
+        rows = [table.expected_rows for source in self.sources for table in source.tables]
+        with progress_bar(label, None if None in rows else sum(filter(None, rows))) as advance:
             for batch, n_rows in batches:
                 yield batch
                 advance(n_rows - shown)
@@ -84,10 +97,7 @@ class Molecules:
 
     @contextmanager
     def reading_ahead(self, n_jobs: int | None = None, **options: bool) -> Iterator[None]:
-        """Begin the next pass in the background, for as long as the caller does other work.
-
-        The options are those that `batches` will be given.
-        """
+        """Begin the pass of `batches(**options)` in the background, while the caller works."""
         wanted = Wanted(**options)
         batches, stop = self._pass(n_jobs, wanted), Event()
         # The first batch makes libraries import more, which two threads must not do at once.
@@ -108,48 +118,6 @@ class Molecules:
         reading.result()
         # Each batch is let go as it is handed on.
         self._begun = {wanted: chain((ready.pop(0) for _ in range(len(ready))), batches)}
-
-    @property
-    def expected_rows(self) -> int | None:
-        """About how many rows the inputs have, where that is known without reading them."""
-        rows = [table.expected_rows for source in self.sources for table in source.tables]
-        return None if None in rows else sum(filter(None, rows))
-
-    @property
-    def gene_names(self) -> pd.Index:
-        """The names that gene codes index. Some, such as control probes, may have no molecules."""
-        return self._summary.gene_names
-
-    @property
-    def cell_names(self) -> pd.Index:
-        """The names that cell codes index. Some may have no molecules."""
-        return self._summary.cell_table.index
-
-    @property
-    def cell_table(self) -> pd.DataFrame:
-        """For each cell its `sample`, the columns that are constant in it, and the sheet's."""
-        return self._summary.cell_table
-
-    @property
-    def fields(self) -> tuple[pd.DataFrame, np.ndarray]:
-        """After a pass with `unassigned`: each `input`, `sample` and `field`, and each cell's."""
-        assert self._fields is not None
-        return self._fields
-
-    @property
-    def n_rows(self) -> int:
-        """How many rows the inputs have. One may stand for several molecules."""
-        return self._summary.n_rows
-
-    @property
-    def n_read(self) -> int:
-        """How many molecules the inputs hold, the dropped ones included."""
-        return self._summary.n_read
-
-    @property
-    def dropped(self) -> dict[str, int]:
-        """How many molecules were dropped for each reason."""
-        return self._summary.dropped
 
     @property
     def notes(self) -> list[str]:
@@ -222,21 +190,22 @@ class Molecules:
             fields.append(scan.fields.table().assign(input=source.name))
             of_cells.append(scan.fields.of_cells(scan.n_cells) + first_field)
             first_cell, n_rows = first_cell + scan.n_cells, n_rows + scan.n_rows
-            scans.append((*scan.cells(), scan.n_read, scan.dropped))
+            scans.append((*scan.cells(), scan.n_read, scan.dropped, scan.has_counts))
         pa.default_memory_pool().release_unused()
         self._found = self._summarise(genes, scans, n_rows)
         if wanted.unassigned:
-            self._fields = pd.concat(fields, ignore_index=True), np.concatenate(of_cells)
+            self.fields = pd.concat(fields, ignore_index=True), np.concatenate(of_cells)
 
     def _summarise(self, genes: Vocabulary, scans: list[tuple], n_rows: int) -> _Summary:
-        named, extras, notes, n_read, dropped = zip(*scans, strict=True)
-        inputs = []
+        named, extras, notes, n_read, dropped, has_counts = zip(*scans, strict=True)
+        inputs, counted = [], set[str]()
         for number, (source, cells) in enumerate(zip(self.sources, named, strict=True)):
             told = cells.get("sample")
             if told is None or (source.named_by_user and told.nunique() == 1):
                 cells = cells.assign(sample=source.name)
             cells = cells.assign(sample=cells["sample"].replace("", source.name), input=number)
             inputs.append(cells.set_axis(self._prefixed(source, cells.index)))
+            counted.update(cells["sample"] if has_counts[number] else ())
         ids = pd.concat(inputs).rename_axis("cell")
         table = pd.concat(extras).set_axis(ids.index)
         table.insert(0, "sample", ids["sample"].to_numpy())
@@ -251,10 +220,9 @@ class Molecules:
                 table[name] = values
             if not listed.all():
                 sentences.append(f"Cells with no row in the sheet of cells: {(~listed).sum():,}.")
-        total = dict(sum(dropped, Counter()))
-        gene_names = as_index(genes.text, "gene")
-        sentences = list(dict.fromkeys(sentences))
-        return _Summary(gene_names, ids, table, n_rows, sum(n_read), total, sentences)
+        total, sentences = dict(sum(dropped, Counter())), list(dict.fromkeys(sentences))
+        names = as_index(genes.text, "gene"), ids.index
+        return _Summary(*names, ids, table, n_rows, sum(n_read), total, sentences, counted)
 
     def _prefixed(self, source: Source, names: pd.Index) -> pd.Index:
         return as_index(join_text(source.name, ":", names)) if len(self.sources) > 1 else names
@@ -269,7 +237,8 @@ class Molecules:
             own = found.names[found.names.str.startswith(f"{source.name}:")]
             if own.empty:
                 raise InputError(
-                    "Give outlines for each input, as a list or as {sample: outlines}."
+                    "Give outlines for each input, as a list or as {sample: outlines}; or, if the "
+                    "files are the genes of one image, pass file_names='{gene}'."
                 )
             return found.renamed(own, own.str.removeprefix(f"{source.name}:"))
         return found

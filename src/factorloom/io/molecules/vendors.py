@@ -2,40 +2,34 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from factorloom.errors import InputError, name_some
+from factorloom.io.tables.labels import NO_LABEL
 
 # For each role, the names that its column may have, best first.
 Roles = Mapping[str, str]
 
-ROLES = {
-    "x": "the x coordinate",
-    "y": "the y coordinate",
-    "z": "the z coordinate or plane",
-    "gene": "the gene",
-    "cell": "the cell's id",
-    "field": "the field of view, where cell ids start again in each",
-    "sample": "the sample",
-    "count": "how many molecules the row stands for",
-    "quality": "the call's quality score",
-    "in_nucleus": "whether the molecule lies over the nucleus",
-    "is_gene": "false for control probes",
-    "noise": "true for background molecules",
-    "assigned": "0 for molecules in no cell",
-}
-# Columns whose values may each have coordinates of their own.
-FIELD_NAMES = ("fov", "field", "fieldofview", "position", "image", "well", "slide", "section")
+ROLES = "x y z gene cell field sample count quality passed in_nucleus is_gene noise assigned"
 UNASSIGNED = ("-1", "UNASSIGNED", "Unassigned", "unassigned")
-# What R and Python write for a missing value. No vendor uses one as an id.
-WRITTEN_MISSING = ("NA", "NaN", "nan", "None", "<NA>", "null", "NULL")
-CONTROL_PROBES = (
+NO_CELL = (*NO_LABEL, "None", "null", "NULL")  # no vendor uses one as an id
+CONTROLS = (
     r"(?i)^(NegControl(Probe|Codeword)|(Unassigned|Deprecated)Codeword|Intergenic.Region"
     r"|antisense|blank)[-_]"
     r"|^(blank|NegPrb|Negative|NegControl|SystemControl|FalseCode|notarget)[-_. ]?\d+$"
 )
+
+
+_PLAIN_ROLES = {
+    **{a: f"{a} {a}_location {a}_um {a}_coord {a}_coordinate {a}_position pos_{a}" for a in "xyz"},
+    "gene": "gene gene_name gene_symbol feature_name target feature genes gene_id",
+    "cell": "cell cell_id cell_name cell_label",
+    "sample": "sample sample_id",
+    "count": "count counts umi_count mid_count mid_counts umi",
+    "quality": "qv",
+    "in_nucleus": "in_nucleus overlaps_nucleus",
+}
 
 
 @dataclass(frozen=True)
@@ -44,118 +38,97 @@ class Format:
 
     name: str
     signature: str  # columns that, together, give the format away
-    roles: Roles
+    own_roles: Roles = field(default_factory=dict)  # where they are not a plain table's
     others: str = ""  # the format's remaining columns, which describe no cell
-    unassigned: tuple[str, ...] = WRITTEN_MISSING  # besides UNASSIGNED
-    stem: str = ""  # how the file's name ends, before its suffix
+    stem: str = ""  # how the file's name ends, before its suffix; only segmented formats have one
     outline_stems: Mapping[str, str] = field(default_factory=dict)  # for cells and nuclei
+    unassigned: tuple[str, ...] = ()  # besides UNASSIGNED and, if segmented, NO_CELL
+    no_gene: str = "^$"  # a pattern for what stands in place of a gene
     note: str = ""
 
-
-_PLAIN_ROLES = {
-    "x": "x x_location x_um x_coord x_coordinate x_position pos_x",
-    "y": "y y_location y_um y_coord y_coordinate y_position pos_y",
-    "z": "z z_location z_um z_coord z_coordinate z_position pos_z",
-    "gene": "gene gene_name gene_symbol feature_name target feature genes gene_id",
-    "cell": "cell cell_id cell_name cell_label",
-    "sample": "sample sample_id",
-    "count": "count counts umi_count mid_count mid_counts",
-    "quality": "qv",
-    "in_nucleus": "in_nucleus overlaps_nucleus",
-}
-_XENIUM_OTHERS = "transcript_id fov_name nucleus_distance codeword_index codeword_category"
-_COSMX_OTHERS = "x_local_px y_local_px x y fov"
-_COSMX_ROLES = {
-    "x": "x_global_px",
-    "y": "y_global_px",
-    "z": "z z_raw",
-    "assigned": "cell_ID",
-    "in_nucleus": "CellComp",
-}
+    @property
+    def roles(self) -> Roles:
+        return _PLAIN_ROLES | dict(self.own_roles)
 
 
-def _format(name: str, signature: str, roles: Roles, **details: Any) -> Format:
-    return Format(name, signature, _PLAIN_ROLES | dict(roles), **details)
+def _axes(pattern: str, **others: str) -> dict[str, str]:
+    return {axis: pattern.replace("?", axis) for axis in "xyz"} | others
 
 
-def _cosmx(signature: str, roles: Roles) -> Format:
-    return _format(
-        "CosMx",
-        f"fov cell_ID target {signature}",
-        _COSMX_ROLES | dict(roles),
-        others=_COSMX_OTHERS,
-        stem="tx_file",
-        outline_stems={"cell": "polygons"},
-        note="CosMx gives x and y in pixels, and z as a plane's number.",
-    )
-
-
-def _xenium(signature: str) -> Format:
-    return _format(
-        "Xenium",
-        f"feature_name {signature}",
-        {
-            "x": "x_location x",
-            "y": "y_location y",
-            "z": "z_location z",
-            "gene": "feature_name",
-            "cell": "cell_id cell",
-            "is_gene": "is_gene",
-        },
-        others=_XENIUM_OTHERS,
-        stem="transcripts",
-        outline_stems={"cell": "cell_boundaries", "nucleus": "nucleus_boundaries"},
-    )
-
-
-PLAIN = _format("plain table", "", {}, unassigned=())
+_XENIUM = Format(
+    "Xenium",
+    "feature_name x_location",
+    _axes("?_location ?", gene="feature_name", cell="cell_id cell", is_gene="is_gene"),
+    "transcript_id fov_name nucleus_distance codeword_index codeword_category",
+    "transcripts",
+    {"cell": "cell_boundaries", "nucleus": "nucleus_boundaries"},
+)
+_COSMX_ROLES = _axes("?_global_px", z="z z_raw", assigned="cell_ID", in_nucleus="CellComp")
+_IN_FIELDS = _COSMX_ROLES | {"cell": "cell_ID", "field": "fov"}
+_LOCAL = _IN_FIELDS | {"x": "x x_local_px", "y": "y y_local_px"}
+_COSMX = Format(
+    "CosMx",
+    "fov cell_ID target x_global_px",
+    _IN_FIELDS,
+    "x_local_px y_local_px fov",
+    "tx_file",
+    {"cell": "polygons"},
+    note="CosMx gives x and y in pixels, and z as a plane's number.",
+)
+_STARFISH = Format(
+    "starfish", "target passes_thresholds", _axes("? ?c", passed="passes_thresholds"),
+    "features radius spot_id distance xc yc zc", no_gene="^nan$",
+)  # fmt: skip
+PLAIN = Format("plain table", "")
 # Segmenters pass the instrument's columns through, so they are tried first.
 FORMATS = (
-    _format(
+    Format(
         "Baysor",
         "is_noise cell",
         {"noise": "is_noise", "is_gene": "is_gene"},
-        others=f"confidence assignment_confidence cluster ncv_color molecule_id cell_id "
-        f"{_XENIUM_OTHERS} {_COSMX_OTHERS}",
-        unassigned=("0", *WRITTEN_MISSING),
-        stem="segmentation",
-        outline_stems={"cell": "segmentation_polygons_2d"},
+        "confidence assignment_confidence cluster ncv_color molecule_id cell_id "
+        f"{_XENIUM.others} {_COSMX.others}",
+        "segmentation",
+        {"cell": "segmentation_polygons_2d"},
+        unassigned=("0",),
     ),
-    _format(
+    Format(
         "Proseg",
         "assignment observed_x",
-        {
-            "x": "observed_x",
-            "y": "observed_y",
-            "z": "observed_z",
-            "cell": "assignment",
-            "noise": "background",
-        },
-        others="transcript_id x y z fov probability confusion",
-        unassigned=("4294967295", *WRITTEN_MISSING),
-        stem="transcript-metadata",
-        outline_stems={"cell": "cell-polygons"},
+        _axes("observed_?", cell="assignment", noise="background"),
+        "transcript_id fov probability confusion",
+        "transcript-metadata",
+        {"cell": "cell-polygons"},
+        unassigned=("4294967295",),
         note="Proseg's observed positions are used, not those that it moved. "
         "From version 3 its z is rescaled, and not in the units of x and y.",
     ),
-    _cosmx("x_global_px cell", {"cell": "cell"}),
-    _cosmx("x_global_px", {"cell": "cell_ID", "field": "fov"}),
-    _cosmx(
-        "CellComp", {"cell": "cell_ID", "field": "fov", "x": "x x_local_px", "y": "y y_local_px"}
-    ),
-    _format(
+    replace(_COSMX, signature=f"{_COSMX.signature} cell", own_roles=_COSMX_ROLES),
+    _COSMX,
+    replace(_COSMX, signature="fov cell_ID target CellComp", own_roles=_LOCAL),
+    Format(
         "MERSCOPE",
         "global_x global_y",
-        {"x": "global_x", "y": "global_y", "z": "global_z", "cell": "cell_id cell EntityID"},
-        others="V1 barcode_id x y fov transcript_id transcript_score",
-        stem="detected_transcripts",
-        outline_stems={"cell": "cell_boundaries"},
+        _axes("global_?", cell="cell_id cell EntityID"),
+        "V1 barcode_id fov transcript_id transcript_score",
+        "detected_transcripts",
+        {"cell": "cell_boundaries"},
         note="MERSCOPE gives x and y in micrometres, and z as a plane's number.",
     ),
-    _xenium("x_location"),
-    _xenium("qv"),  # SpatialData renames the coordinates
+    _XENIUM,
+    replace(_XENIUM, signature="feature_name qv"),  # SpatialData renames the coordinates
+    _STARFISH,
+    replace(_STARFISH, signature="target xc yc"),
+    Format("TrackMate", "POSITION_X POSITION_Y QUALITY", _axes("POSITION_?"), "LABEL ID QUALITY"),
+    Format("RS-FISH", "x y t c intensity", others="intensity"),
+    Format("ELLA", "umi centerX centerY"),
     PLAIN,
 )
+# Formats without a header, by their delimiter and columns: n holds numbers, z the least, t text.
+HEADERLESS = {
+    r"\tnnzt.?": Format("Resolve", "", {"x": "1", "y": "2", "z": "3", "gene": "4"}, "5"),
+    r";znn": Format("Big-FISH", "", {"z": "1", "y": "2", "x": "3"}),
+}
 
 # The columns of outlines and of sheets of cells.
 CELL_ROLES = {
@@ -208,8 +181,8 @@ def find_columns(
 
     found = {}
     for role, name in (chosen or {}).items():
-        if role not in ROLES:
-            raise InputError(f"{role!r} is no role of a column. The roles: {', '.join(ROLES)}.")
+        if role not in ROLES.split():
+            raise InputError(f"{role!r} is no role of a column. The roles: {ROLES}.")
         if name is not None:
             if (at := position(str(name))) is None:
                 raise InputError(f"{source} has no column {name!r}, only {name_some(names, 20)}.")

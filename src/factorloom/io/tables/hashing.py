@@ -4,23 +4,16 @@ PyArrow and pandas start afresh on every call, which for a million cells in rand
 merging a million names for every batch.
 """
 
-from types import SimpleNamespace
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
-from numba import types
 
 from factorloom.compiling import compiled, frozen
 
 _LOW = np.uint64(0xFFFFFFFF)
 _HIGH = ~_LOW
 _NO_TAGS = np.empty(0, np.uint64)
-_utf8_of: Any = types.ExternalFunction(
-    "PyUnicode_AsUTF8AndSize", types.CPointer(types.uint8)(types.uintp, types.CPointer(types.intp))
-)
-_clear_error = types.ExternalFunction("PyErr_Clear", types.void())
 
 
 class Numbering:
@@ -40,95 +33,43 @@ class Numbering:
             row, self.size = _number(keys, tags, row, self._slots, self.size, numbers, free)
             if row == len(keys):
                 return numbers, firsts[: self.size - before]
-            self._grow()
-
-    def _grow(self) -> None:
-        used = self._slots[self._slots[:, 1] != 0]
-        ordered = np.empty_like(used)
-        ordered[(used[:, 1] & _LOW) - 1] = used
-        factor = 8 if len(self._slots) < 1 << 21 else 2
-        self._slots, self.size = np.zeros((factor * len(self._slots), 2), np.uint64), 0
-        self.add(ordered[:, 0], ordered[:, 1])
+            used = self._slots[self._slots[:, 1] != 0]
+            ordered = np.empty_like(used)
+            ordered[(used[:, 1] & _LOW) - 1] = used
+            factor = 8 if len(self._slots) < 1 << 21 else 2
+            self._slots, self.size = np.zeros((factor * len(self._slots), 2), np.uint64), 0
+            self.add(ordered[:, 0], ordered[:, 1])
 
 
 def fingerprints(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """A key and tag for each text. At 96 bits, no two of ten million agree but once in 1e15."""
-    wide = pa.types.is_large_string(text.type) or pa.types.is_large_binary(text.type)
-    _, offsets, data = text.buffers()
-    offsets = np.frombuffer(offsets, np.int64 if wide else np.int32, text.offset + len(text) + 1)
-    offsets = offsets[text.offset :].astype(np.int64, copy=False)
+    _, offsets, data = text.cast(pa.large_binary()).buffers()
+    offsets = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
     keys, tags = np.empty((2, len(text)), np.uint64)
     _fingerprint(frozen(offsets), frozen(np.frombuffer(data or b"", np.uint8)), keys, tags)
     return keys, tags
 
 
-def object_keys(objects: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Keys that agree only for equal objects, and hold as long as the array does."""
-    layout = objects.__array_interface__ | {"typestr": np.dtype(np.uintp).str, "descr": None}
-    addresses = frozen(np.asarray(SimpleNamespace(__array_interface__=layout)))
-    # Rows mostly share their strings, and then addresses are the quickest way to tell them apart.
-    first = addresses[: 1 << 16]
-    if Numbering().add(first)[1].size < 0.9 * len(first):
-        return (addresses,)
-    keys, tags = np.empty((2, len(objects)), np.uint64)
-    _fingerprint_strings(addresses, keys, tags)
-    return keys, tags
-
-
-def translate(numbers: np.ndarray, codes: np.ndarray) -> np.ndarray:
-    """Replace each int32 number by its code, in place. Negative numbers stay."""
-    if not np.array_equal(codes, np.arange(len(codes), dtype=np.int32)):
-        _translate(numbers, codes)
-    return numbers
-
-
 @compiled
-def _mix(bits: np.uint64) -> np.uint64:
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)  # SplitMix64
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
-
-
-@numba.njit(nogil=True, cache=True, inline="always")
-def _hash(data: np.ndarray, at: np.uint64, end: np.uint64) -> tuple[np.uint64, np.uint64]:
-    key = tag = (end - at) * np.uint64(0x9E3779B97F4A7C15)
-    while at < end:
-        word, stop = np.uint64(0), min(at + np.uint64(8), end)
-        while at < stop:
-            word = (word << np.uint64(8)) | np.uint64(data[at])
-            at += np.uint64(1)
-        key, tag = _mix(key ^ word), (tag + key + word) * np.uint64(0xD6E8FEB86659FD93)
-    return key, tag
-
-
-@compiled
-def _fingerprint(offsets: np.ndarray, data: np.ndarray, keys: np.ndarray, tags: np.ndarray) -> None:
+def _fingerprint(offsets: Any, data: Any, keys: Any, tags: Any) -> None:
     for row in range(len(keys)):
-        keys[row], tags[row] = _hash(data, np.uint64(offsets[row]), np.uint64(offsets[row + 1]))
-
-
-@numba.njit(cache=True)  # keeps the interpreter's lock, since it calls the interpreter
-def _fingerprint_strings(addresses: np.ndarray, keys: np.ndarray, tags: np.ndarray) -> None:
-    size = np.zeros(1, np.intp)
-    for row in range(len(addresses)):
-        size[0] = -1
-        data = _utf8_of(addresses[row], size.ctypes)
-        if size[0] < 0:
-            _clear_error()
-            keys[row], tags[row] = addresses[row], 0
-        else:
-            keys[row], tags[row] = _hash(data, np.uint64(0), np.uint64(size[0]))
+        at, end = np.uint64(offsets[row]), np.uint64(offsets[row + 1])
+        key = tag = (end - at) * np.uint64(0x9E3779B97F4A7C15)
+        while at < end:
+            word, stop = np.uint64(0), min(at + np.uint64(8), end)
+            while at < stop:
+                word = (word << np.uint64(8)) | np.uint64(data[at])
+                at += np.uint64(1)
+            tag, key = (tag + key + word) * np.uint64(0xD6E8FEB86659FD93), key ^ word
+            key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)  # SplitMix64
+            key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            key ^= key >> np.uint64(31)
+        keys[row], tags[row] = key, tag
 
 
 @compiled
 def _number(
-    keys: np.ndarray,
-    tags: np.ndarray,
-    start: int,
-    slots: np.ndarray,
-    size: int,
-    numbers: np.ndarray,
-    firsts: np.ndarray,
+    keys: Any, tags: Any, start: int, slots: Any, size: int, numbers: Any, firsts: Any
 ) -> tuple[int, int]:
     """Number rows from `start` until the table is half full; return the next row and the size."""
     mask, new = np.uint64(len(slots) - 1), 0
@@ -146,10 +87,3 @@ def _number(
             slots[slot, 0], slots[slot, 1] = key, tag | np.uint64(size)
         numbers[row] = np.int64(slots[slot, 1] & _LOW) - 1
     return len(keys), size
-
-
-@compiled
-def _translate(numbers: np.ndarray, codes: np.ndarray) -> None:
-    for row in range(len(numbers)):
-        if numbers[row] >= 0:
-            numbers[row] = codes[numbers[row]]

@@ -8,37 +8,28 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from factorloom.io.tables.hashing import Numbering, fingerprints, object_keys, translate
+from factorloom.io.tables.hashing import Numbering, fingerprints
 from factorloom.io.tables.numbers import tidy_text
 
 # What R and pandas write for no value. "None" may well be a treatment.
 NO_LABEL = ("NA", "NaN", "nan", "<NA>", "N/A", "#N/A")
 TEXT = pa.large_string()
-_BYTE_TYPES = (pa.string(), TEXT, pa.binary(), pa.large_binary())
 # Careless conversions leave b'CXCR4' for CXCR4, and 7.0 for 7.
 _WRAPPED = r"^(?:b'(.*)'|(-?\d+)\.0)$"
 _SHORTENED = r"^\d(\.\d+)?[eE]\+0[0-6]$"  # R writes 100000 as 1e+05
 
 
 class Vocabulary:
-    """The labels met so far. Empty ones, and those in `missing`, get the code -1."""
+    """The labels met so far. Empty ones, and those that `missing` picks, get the code -1."""
 
-    def __init__(self, missing: Iterable[str] = ()) -> None:
-        self._missing = pa.array(["", *missing], TEXT)
-        self._names = Numbering()
-        self._chunks = [pa.array([], TEXT)]
+    def __init__(self, missing: Callable[[pa.Array], Iterable[str]] = lambda new: ()) -> None:
+        self._missing, self._names = missing, Numbering()
+        self.text = pa.array([], TEXT)  # the labels, in the order of their codes
         # For each kind of key: the keys as written, and the code that each stands for.
         self._written: dict[str, tuple[Numbering, np.ndarray]] = {}
 
     def __len__(self) -> int:
         return self._names.size
-
-    @property
-    def text(self) -> pa.Array:
-        """The labels, in the order of their codes."""
-        if len(self._chunks) > 1:
-            self._chunks = [pa.concat_arrays(self._chunks)]
-        return self._chunks[0]
 
     def encode(self, column: Any) -> np.ndarray:
         """The int32 code of each label in a pandas, NumPy or Arrow column."""
@@ -46,24 +37,22 @@ class Vocabulary:
         if len(column) == 0:
             return np.empty(0, np.int32)
         if isinstance(column, pd.Categorical):
-            return translate(column.codes.astype(np.int32), self.encode(column.categories))
+            return self._through(column.codes, column.categories)
         if isinstance(column, pa.Array):
             return self._encode_arrow(column)
         if column.dtype.kind in "iuf":
             keys = column.astype(np.float64 if column.dtype.kind == "f" else np.int64, copy=False)
             return self._look_up(column.dtype.str, (keys,), lambda rows: _as_text(column[rows]))
-        if column.dtype.kind in "US":
-            return self._encode_arrow(unwrap(pa.array(column)))
-        if column.dtype == object:
-            return self._encode_objects(np.ascontiguousarray(column))
-        return self._encode_distinct(*pd.factorize(column))
-
-    def encode_pairs(
-        self, first: np.ndarray, second: np.ndarray, spell: Callable[..., pa.Array]
-    ) -> np.ndarray:
-        """Codes for pairs of codes; `spell` gives the text of some pairs, null where missing."""
-        keys = first.astype(np.int64) << 32 | second.view(np.uint32)
-        return self._look_up("pairs", (keys,), lambda rows: spell(first[rows], second[rows]))
+        # Rows mostly share their strings, and then each object need be looked at only once.
+        if column.dtype == object and 8 * len(set(map(id, column[:9999]))) < len(column[:9999]) * 7:
+            numbers, firsts = Numbering().add(np.frombuffer(column.tobytes(), np.uintp))
+            return self._through(numbers, column[firsts])
+        try:
+            return self.encode(pa.array(column, TEXT, from_pandas=True))
+        except (pa.ArrowException, TypeError):  # not all are text
+            numbers, labels = pd.factorize(column)
+            text = [label if isinstance(label, bytes) else str(label) for label in labels]
+            return self._through(numbers, pa.array(text, TEXT))
 
     def spell(self, codes: np.ndarray) -> pa.Array:
         """The text of each code, null for -1."""
@@ -72,41 +61,28 @@ class Vocabulary:
     def _encode_arrow(self, column: pa.Array) -> np.ndarray:
         if pa.types.is_dictionary(column.type):
             indices = column.indices.cast(pa.int32()).fill_null(-1)
-            return translate(np.array(indices), self.encode(column.dictionary))
+            return self._through(np.asarray(indices), column.dictionary)
+        if pa.types.is_boolean(column.type):
+            return self._through(np.asarray(column.cast("int8").fill_null(-1)), ["False", "True"])
         if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             codes = np.full(len(column), -1, np.int32)
             present = np.asarray(column.is_valid()) if column.null_count else slice(None)
             codes[present] = self.encode(column.drop_null().to_numpy())
             return codes
-        if pa.types.is_boolean(column.type):
-            return self._encode_distinct(
-                np.asarray(column.cast("int8").fill_null(-1)), [False, True]
-            )
-        text = column if column.type in _BYTE_TYPES else column.cast(TEXT)
-        text = text.fill_null("") if text.null_count else text
-        return self._look_up("text", fingerprints(text), lambda rows: text.take(rows).cast(TEXT))
+        text = column.cast(TEXT).fill_null("")
+        return self._look_up("text", fingerprints(text), text.take)
 
-    def _encode_objects(self, column: np.ndarray) -> np.ndarray:
-        numbers, firsts = Numbering().add(*object_keys(column))
-        try:
-            codes = self.encode(pa.array(column[firsts], TEXT, from_pandas=True))
-        except (pa.ArrowInvalid, pa.ArrowTypeError):  # not all are text
-            codes = self._encode_distinct(*pd.factorize(column[firsts]))
-        return translate(numbers, codes)
+    def _through(self, numbers: np.ndarray, labels: Any) -> np.ndarray:
+        """The codes of labels that are given by position, with -1 for none."""
+        return np.append(self.encode(labels), np.int32(-1)).take(numbers)
 
-    def _encode_distinct(self, numbers: np.ndarray, labels: Iterable[object]) -> np.ndarray:
-        text = [label if isinstance(label, bytes) else str(label) for label in labels]
-        return translate(numbers.astype(np.int32), self.encode(pa.array(text, TEXT)))
-
-    def _look_up(
-        self, kind: str, keys: tuple[np.ndarray, ...], text_at: Callable[[np.ndarray], pa.Array]
-    ) -> np.ndarray:
+    def _look_up(self, kind: str, keys: tuple, text_at: Callable[..., pa.Array]) -> np.ndarray:
         written, codes = self._written.get(kind) or (Numbering(), np.empty(0, np.int32))
         numbers, firsts = written.add(*keys)
         if len(firsts):
             codes = np.concatenate([codes, self._learn(text_at(firsts))])
         self._written[kind] = written, codes
-        return translate(numbers, codes)
+        return codes.take(numbers)
 
     def _learn(self, text: pa.Array) -> np.ndarray:
         text = tidy_text(text.fill_null(""))
@@ -116,40 +92,34 @@ class Vocabulary:
             short = pc.match_substring_regex(text, _SHORTENED)
             spelled = _as_text(text.filter(short).cast(pa.float64()).to_numpy())
             text = pc.replace_with_mask(text, short, spelled)
-        present = ~np.asarray(pc.is_in(text, self._missing))
+        present = ~np.asarray(pc.is_in(text, pa.array(["", *self._missing(text)], TEXT)))
         text, codes = text.filter(present), np.full(len(text), -1, np.int32)
         if len(text):
             codes[present], firsts = self._names.add(*fingerprints(text))
-            self._chunks.append(text.take(firsts))
+            self.text = pa.concat_arrays([self.text, text.take(firsts)])
         return codes
 
 
-class PairedVocabulary:
+class Pairs(Vocabulary):
     """Labels that are unique only within a group, as a cell's number is within its field."""
 
-    def __init__(self, labels: Vocabulary, separator: str) -> None:
-        self.labels, self.separator = labels, separator
-        self.groups, self.pairs = Vocabulary(), Vocabulary()
+    def __init__(self, labels: Vocabulary, mark: str, absent: str | None = None) -> None:
+        super().__init__()
+        self.groups, self.labels, self.mark, self.absent = Vocabulary(), labels, mark, absent
 
-    def encode(self, groups: Any, labels: np.ndarray) -> np.ndarray:
-        """Codes in `pairs`, from a column of groups and the labels' codes."""
+    def pair(self, groups: Any, labels: np.ndarray) -> np.ndarray:
+        """Codes for a column of groups and the labels' codes. `absent` stands in for no label."""
 
-        def spell(group: np.ndarray, label: np.ndarray) -> pa.Array:
-            first = self.groups.spell(group).fill_null("")
-            return join_text(first, self.separator, self.labels.spell(label))
+        def spell(rows: np.ndarray) -> pa.Array:
+            label = pc.coalesce(self.labels.spell(labels[rows]), pa.scalar(self.absent, TEXT))
+            return join_text(self.groups.spell(codes[rows]).fill_null(""), self.mark, label)
 
-        return self.pairs.encode_pairs(self.groups.encode(groups), labels, spell)
+        codes = self.groups.encode(groups)
+        return self._look_up("", (codes.astype(np.int64) << 32 | labels.view(np.uint32),), spell)
 
 
 def encode_labels(column: Any) -> tuple[np.ndarray, pd.Index]:
-    """Turn labels of any type into text, as the readers do: 7, 7.0 and " 7" are all "7".
-
-    Returns
-    -------
-    codes : int32 array
-        Each label's position in `names`, or -1 where it is missing or empty.
-    names : Index of text
-    """
+    """Each label's position among the names, -1 if empty, and the names: 7, 7.0 and " 7" are 7."""
     vocabulary = Vocabulary()
     return vocabulary.encode(column), as_index(vocabulary.text)
 
@@ -164,7 +134,7 @@ def chosen_labels(chosen: Any) -> pd.Index | None:
     """The distinct labels, as text, in a user's choice of one, several or None."""
     if chosen is None:
         return None
-    return encode_labels(pd.Series([chosen] if isinstance(chosen, str) else list(chosen)))[1]
+    return encode_labels([chosen] if np.isscalar(chosen) else list(chosen))[1]
 
 
 def as_index(text: pa.Array, name: str | None = None) -> pd.Index:
@@ -173,11 +143,8 @@ def as_index(text: pa.Array, name: str | None = None) -> pd.Index:
 
 def join_text(first: Any, separator: str, second: Any) -> pa.Array:
     """Join two columns of text, or one text and a column, row by row."""
-    parts = [
-        pa.scalar(part, TEXT) if isinstance(part, str) else pa.array(part, TEXT)
-        for part in (first, second, separator)
-    ]
-    return pc.binary_join_element_wise(*parts)
+    parts = [(pa.scalar if isinstance(p, str) else pa.array)(p, TEXT) for p in (first, second)]
+    return pc.binary_join_element_wise(*parts, pa.scalar(separator, TEXT))
 
 
 def unwrap(column: Any) -> np.ndarray | pa.Array | pd.Categorical:
