@@ -37,11 +37,12 @@ def test_only_empty_minus_one_and_unassigned_are_no_cell(tmp_path):
         assert "'NA'" in molecules.notes[0]
 
 
-def test_rs_na_across_the_slide_is_never_one_giant_cell():
+def test_an_id_that_places_cannot_judge_is_refused_and_the_advice_works():
     frame = table(["NA"] * 30 + ["1", "2"])
-    with pytest.raises(InputError, match=r"30 molecules have the cell id 'NA'.*unassigned="):
+    with pytest.raises(InputError, match=r"unassigned=\['NA'\].*unassigned=\['-1'\]"):
         column(frame)
     assert column(frame, unassigned=["NA"]) == ["1", "2"]
+    assert len(column(frame, unassigned=["-1"])) == 32
     assert column(table([0, 1.0]), unassigned=0) == ["1"]
 
 

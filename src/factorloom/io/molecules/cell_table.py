@@ -33,7 +33,7 @@ class ExtraColumn:
         self.sums = np.zeros((_CELLS_LOCATED * located, 2, 4))
         self._seen = np.empty((0, 2), np.int32)  # the codes of those two values
         self._pieces: list[pd.Series] = []
-        self._n_rows = 0
+        self._n_rows = self.n_changes = 0
 
     def update(self, column: Any, cells: np.ndarray, x: Any, y: Any, n_cells: int) -> None:
         """Take in a batch, in which dropped rows have negative `cells`."""
@@ -50,6 +50,7 @@ class ExtraColumn:
             if more := n_cells - len(self._seen):
                 self._seen = np.pad(self._seen, [(0, more), (0, 0)], constant_values=_UNSEEN)
             firsts, self._n_rows = np.zeros(len(codes), bool), self._n_rows + len(codes)
+            self.n_changes += np.count_nonzero(codes[1:] != codes[:-1])
             places = frozen(cells[rows]), frozen(x[rows]), frozen(y[rows])
             self.varies |= _follow(*places, codes, self._seen, self.sums, firsts)
             if not self.varies and firsts.any():

@@ -19,7 +19,7 @@ from factorloom.io.tables.labels import Pairs, Vocabulary
 _FIELD = "(fov|field(ofview)?|position|image|well|slide|section|tile|roi)(id|name|number)?"
 _GROUP = f"{_FIELD}|condition|treatment|replicate|batch|experiment|run|patient|donor"
 _FEWEST = 5  # molecules, to have a width
-_SAMPLED, _ROWS_AHEAD = 50_000, 250_000
+_SAMPLED, _ROWS_EXAMINED = 30_000, 250_000
 
 
 class Fields:
@@ -54,68 +54,72 @@ class Unassigned:
     """Picks the ids that mean "in no cell". Unless the format or the user says, places do."""
 
     def __init__(self, source: Source) -> None:
-        kind, given = source.format, source.filters.unassigned
-        self.source, self.is_known = source, bool(kind.stem or given)
+        self.source, kind, given = source, source.format, source.unassigned
         self.markers = [*UNASSIGNED, *kind.unassigned, *given, *(NO_CELL if kind.stem else ())]
-        self.n_rows, self.doubted, self.notes = 0, list[str](), list[str]()
+        self.doubted, self.notes = list[str](), list[str]()
 
     def __call__(self, ids: pa.Array) -> list[str]:
-        if self.is_known:
+        if self.source.format.stem:
             return self.markers
         odd = ids.filter(pc.match_substring_regex(ids, r"^(0|-\d+|\D+)$")).to_pylist()
         odd = sorted(set(odd) - {*self.markers, *self.doubted})
         if len(odd) + len(self.doubted) > 5:  # then such ids are the rule
             odd = [name for name in odd if name in ("0", *NO_CELL)]
         self.doubted += odd
-        points = self._sample() if odd else None
+        # A user who lists even -1 has listed them all.
+        points = self._sample(odd) if odd and "-1" not in self.source.unassigned else None
         for name in odd:
-            if self._is_background(name, points):
+            if points is not None and self._is_background(name, points):
                 self.markers.append(name)
                 self.notes.append(f"The id {name!r} lies around the cells, and was taken for none.")
             elif name in NO_CELL:
                 self.notes.append(f"The id {name!r} in {self.source.label} was taken for a cell.")
         return self.markers
 
-    def _sample(self) -> pd.DataFrame:
-        """Molecules from the table's start, and from as far as some way past the row being read."""
+    def _sample(self, odd: list[str]) -> pd.DataFrame:
+        """Molecules from the first batches that hold each of these ids, and any other."""
         roles = self.source.columns.keys() & {"x", "y", "cell", "field", "sample"}
-        random, parts, n_rows = np.random.default_rng(0), [], 0
+        random, parts, examined = np.random.default_rng(0), [], np.zeros(len(odd) + 1)
         ids = CellIds(Vocabulary(lambda new: self.markers))
         for batch in self.source.batches({role: self.source.columns[role] for role in roles}):
-            rows = random.choice(len(batch), min(len(batch), _SAMPLED), replace=False)
-            x, y, n_rows = batch.numbers("x")[rows], batch.numbers("y")[rows], n_rows + len(batch)
-            batch.columns = {role: batch[role].take(rows) for role in roles}
-            found = pd.DataFrame({"x": x, "y": y, "cell": ids.encode(batch)})
-            parts[2:] = [*parts[2:][-3:], found[(found["cell"] >= 0) & np.isfinite(x + y)]]
-            if n_rows > self.n_rows + _ROWS_AHEAD and len(ids.written) > len(self.doubted):
+            codes = np.flatnonzero(np.bincount(ids.written.encode(batch["cell"]) + 1)[1:])
+            met = pc.index_in(ids.written.spell(codes), pa.array(odd)).fill_null(-1).unique()
+            if is_news := not parts or (examined[met] < _ROWS_EXAMINED).any():
+                rows = random.choice(len(batch), min(len(batch), _SAMPLED), replace=False)
+                places = {axis: batch.numbers(axis)[rows] for axis in "xy"}
+                batch.columns = {role: batch[role].take(rows) for role in roles}
+                parts.append(pd.DataFrame(places | {"cell": ids.encode(batch)}))
+            examined[met] += len(batch)
+            if examined.min() >= (_ROWS_EXAMINED if is_news else 1):
                 break
         points = pd.concat(parts, ignore_index=True)
-        names = ids.cells.spell(points["cell"].to_numpy())
-        told = pc.extract_regex(names, f"(?s)^(?P<field>.*[{SAMPLE_MARK}{FIELD_MARK}]|)(?P<id>.*)")
+        points = points[(points["cell"] >= 0) & np.isfinite(points["x"] + points["y"])]
+        pattern = f"(?s)^(?P<field>.*[{SAMPLE_MARK}{FIELD_MARK}]|)(?P<id>.*)"
+        told = pc.extract_regex(ids.cells.text, pattern).flatten()
+        field, name = (pd.Categorical(part.to_pandas())[points["cell"]] for part in told)
         offsets = points[["x", "y"]] - points.groupby("cell").transform("median")
-        labels = {part: told.field(part).to_pandas() for part in ("field", "id")}
-        return points.assign(away=np.hypot(offsets["x"], offsets["y"]), **labels)
+        return points.assign(away=np.hypot(offsets["x"], offsets["y"]), field=field, id=name)
 
     def _is_background(self, name: str, points: pd.DataFrame) -> bool:
         """Background is wider than the cells of its field, and has them within its hull."""
         others = points[~points["id"].isin([name, *self.markers, *NO_CELL, "0"])]
         own = points[(points["id"] == name) & points["field"].isin(others["field"])]
-        own = own[own["field"] == own["field"].mode().min()]
-        if len(own) < _FEWEST:
+        field = own["field"].mode()[:1]
+        if len(own := own[own["field"].isin(field)]) < _FEWEST:
             return False
-        by_cell = others[others["field"] == own["field"].iloc[0]].groupby("cell")
+        by_cell = others[others["field"].isin(field)].groupby("cell")
         cells, sizes = by_cell[["x", "y", "away"]].median(), by_cell.size()
         width, usual = own["away"].median(), cells["away"][cells["away"] > 0].quantile(0.9)
         if width <= 1.5 * usual or (np.isnan(usual) and len(own) <= 5 * sizes.mean()):
             return False
         hull = shapely.multipoints(own[own["away"] <= 3 * width][["x", "y"]]).convex_hull
         held = shapely.contains_xy(hull, cells["x"], cells["y"]).sum()
-        density = len(own) / sizes.mean() * (usual / width) ** 2 if width else np.inf
-        if not held and density > 0.1 and width < 10 * usual:
+        if not held and 2 * len(own) > sizes.mean() and width < 10 * usual:
             return False  # only a large cell
         # Cells that were each moved to the origin lie within one another.
         side_by_side = len(cells) == 1 or np.hypot(*cells[["x", "y"]].std()) > usual
-        around = 2 * held >= len(cells) and (density < 0.5 or held >= 5)
+        sparse = 2 * len(own) * usual**2 < sizes.mean() * width**2
+        around = 2 * held >= len(cells) and (sparse or held >= 5)
         if width > 10 * usual or (side_by_side and usual > 0 and (around or name != "0")):
             return True
         raise InputError(
@@ -126,14 +130,15 @@ class Unassigned:
 
 def check_fields(extras: list[ExtraColumn], source: Source) -> None:
     """Refuse ids that name another cell under each value of some column."""
-    found = [(_n_repeated(e), -len(e.labels), e.name) for e in extras if e.varies]
+    # A cell's type may tell such cells apart as well, but fields follow one another in the file.
+    found = [(_n_repeated(e), -e.n_changes, e.name) for e in extras if e.varies and len(e.sums)]
     n_repeated, _, name = max(found, default=(0, 0, ""))
     if n_repeated:
         role = "sample" if "field" in source.columns else "field"
         raise InputError(
             f"In {source.label} {n_repeated:,} cell ids seem to name another cell under another "
-            f"value of {name!r}. If the ids start again in each, pass columns={{{role!r}: {name!r}}}"
-            f"; if not, pass columns={{{role!r}: None}}."
+            f"value of {name!r}. If ids start again in each, pass columns={{{role!r}: {name!r}}}; "
+            f"if not, pass columns={{{role!r}: None}}."
         )
 
 

@@ -46,7 +46,7 @@ def read_molecules(
     keep_controls : bool
         Whether to keep negative control probes and blank barcodes.
     unassigned : labels
-        Further ids that mean "in no cell". Without any, 0 or NA is judged by where it lies.
+        Further ids that mean "in no cell". 0 or NA is judged by where it lies, unless -1 is given.
     trust_outlines : bool
         Assign by the outlines even if most molecules lie outside them.
     file_names : str, optional
@@ -72,9 +72,9 @@ def read_molecules(
         else:
             found, sheet = item.sources, sheet or item.sheet
         for each in found:
-            each = replace(each, filters=replace(each.filters, **filters))
             full = name if len(found) == 1 else f"{name}/{each.name}"
-            sources.append(replace(each, name=full, named_by_user=True) if name else each)
+            naming = {"name": full, "named_by_user": True} if name else {}
+            sources.append(replace(each, **filters | naming))
     if not sources:
         raise InputError("No input was given.")
     paths = Counter(each.path.resolve() for each in sources if each.path)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -54,8 +55,7 @@ class MoleculeBatch:
         return MoleculeBatch(*joined)
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
     """What a pass gives beyond the molecules in cells."""
 
     unassigned: bool = False
@@ -68,8 +68,7 @@ class Scan:
     def __init__(
         self, source: Source, genes: Vocabulary, outlines: Outlines | None, wanted: Wanted
     ) -> None:
-        self.wanted, self.fields = wanted, Fields(source)
-        self.source, self.genes, self.filters = source, genes, source.filters
+        self.source, self.genes, self.wanted, self.fields = source, genes, wanted, Fields(source)
         self.n_rows = self.n_read = 0  # a row may stand for several molecules
         self.dropped, self.has_counts = Counter[str](), False
         self.unassigned = Unassigned(source)
@@ -91,10 +90,10 @@ class Scan:
             coming = pool.submit(next, batches, None)
             while (batch := coming.result()) is not None:
                 coming = pool.submit(next, batches, None)  # fetched while this one is sifted
-                self.unassigned.n_rows, self.n_rows = self.n_rows, self.n_rows + len(batch)
+                self.n_rows += len(batch)
                 yield from self._sift(batch, pool)
         if self.assigner:
-            trusted = self.source.own_outlines or self.filters.trust_outlines
+            trusted = self.source.own_outlines or self.source.trust_outlines
             self.assigner.check(self.source.label, trusted)
         if not self.n_read:
             raise InputError(f"{self.source.label} is empty: it has no molecules.")
@@ -123,10 +122,8 @@ class Scan:
         in_nucleus = batch.flags("in_nucleus") if "in_nucleus" in batch else None
         counts = _counts(batch) if "count" in batch else None
         gene = encoding_genes.result()
-        for role, n, most in (
-            ("gene", len(self.genes), MOST_GENES),
-            ("cell", self.n_cells, MOST_CELLS),
-        ):
+        limits = {"gene": (len(self.genes), MOST_GENES), "cell": (self.n_cells, MOST_CELLS)}
+        for role, (n, most) in limits.items():
             if n > most:
                 raise InputError(
                     f"{self.source.label} has more than {most:,} {role}s, which is the limit. "
@@ -193,11 +190,12 @@ class Scan:
             return matches[gene] if matches.any() else np.False_
 
         yield "no gene name", (gene < 0) | named(self.source.format.no_gene)
-        if not self.filters.keep_controls:
-            told = "is_gene" in batch
-            yield "control probe", batch.flags("is_gene") == 0 if told else named(vendors.CONTROLS)
-        if "quality" in batch and self.filters.min_quality is not None:
-            yield "low quality", batch.numbers("quality") < self.filters.min_quality
+        if "is_gene" in batch and not self.source.keep_controls:
+            yield "control probe", batch.flags("is_gene") == 0
+        elif not self.source.keep_controls:
+            yield "control probe", named(vendors.CONTROLS)
+        if "quality" in batch and self.source.min_quality is not None:
+            yield "low quality", batch.numbers("quality") < self.source.min_quality
         if "passed" in batch:
             yield "low quality", batch.flags("passed") == 0
 
@@ -228,7 +226,7 @@ class Scan:
             )
         if varying:
             yield f"Left out because they vary within cells: {name_some(sorted(varying))}."
-        for name in set(NO_LABEL).intersection(self.genes.text.to_pylist()):
+        for name in sorted(set(NO_LABEL).intersection(self.genes.text.to_pylist())):
             if not re.search(source.format.no_gene, name):
                 yield f"The name {name!r} was taken for a gene. Leave it empty if it means none."
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from os import PathLike
@@ -23,16 +23,6 @@ _SUFFIXES = r"(?i)(\.(csv|tsv|txt|parquet|xls\w?|gz|bz2|zst|xz|zip))+$"
 
 
 @dataclass(frozen=True)
-class Filters:
-    """Which molecules to keep; see `read_molecules`."""
-
-    min_quality: float | None = 20
-    keep_controls: bool = False
-    unassigned: tuple[str, ...] = ()
-    trust_outlines: bool = False
-
-
-@dataclass(frozen=True)
 class Source:
     """One input. Its tables have the same columns; several are a store's, or one for each gene."""
 
@@ -48,7 +38,10 @@ class Source:
     chosen: Chosen = field(default_factory=dict)  # the columns that the user named
     genes: tuple[str, ...] = ()  # each table's, where no column has them
     notes: tuple[str, ...] = ()
-    filters: Filters = field(default_factory=Filters)
+    min_quality: float | None = 20  # this and the rest are as in `read_molecules`
+    keep_controls: bool = False
+    unassigned: tuple[str, ...] = ()
+    trust_outlines: bool = False
 
     @property
     def label(self) -> str:
@@ -70,10 +63,9 @@ class Source:
         """The rows of every table, whose columns may stand in another order than the first's."""
         first = self.tables[0].names
         for table, gene in zip(self.tables, self.genes or [""] * len(self.tables), strict=True):
-            moved = {role: table.names.index(first[at]) for role, at in positions.items()}
-            for batch in filter(
-                len, read_batches(table, positions if table.names == first else moved)
-            ):
+            here = {role: table.names.index(first[at]) for role, at in positions.items()}
+            here = dict(positions) if table.names == first else here  # names may repeat
+            for batch in filter(len, read_batches(table, here)):
                 if gene:
                     codes = np.zeros(len(batch), np.int8)
                     batch.columns["gene"] = pd.Categorical.from_codes(codes, [gene])
@@ -92,25 +84,26 @@ def find_sources(given: Any, chosen: Chosen, encoding: str | None = None) -> lis
         keys = stores.column_keys(getattr(given, "attrs", {}))
         return [_describe("sample", [as_table(given)], chosen, keys)]
     path = Path(given).expanduser().absolute()
-    files = [path]
     with reading(path.name):
         if path.is_dir() and (store := stores.store_of(path)):
             return [_from_points(store.stem, stores.store_points(store, path), chosen, path)]
-        if path.is_dir() and ((files := _vendor_files(path)) or not parquet_parts(path)):
-            folders = [] if files else sorted(filter(Path.is_dir, path.iterdir()))
-            if not (files := files + [f for folder in folders for f in _vendor_files(folder)]):
-                stems = dict.fromkeys(kind.stem for kind in vendors.FORMATS if kind.stem)
-                raise InputError(
-                    f"{path} holds no table of molecules under a known name ({', '.join(stems)}), "
-                    "and is no SpatialData store. Name the file itself, or list the files."
-                )
-    return [_from_file(file, chosen, encoding, file != path) for file in files or [path]]
+        files = _vendor_files(path) if path.is_dir() else [path]
+        files = files or ([path] if parquet_parts(path) else [])
+        folders = [] if files else sorted(filter(Path.is_dir, path.iterdir()))
+        files += [file for folder in folders for file in _vendor_files(folder)]
+    if not files:
+        stems = dict.fromkeys(kind.stem for kind in vendors.FORMATS if kind.stem)
+        raise InputError(
+            f"{path} holds no table of molecules under a known name ({', '.join(stems)}), and is "
+            "no SpatialData store. Name the file itself, or list the files."
+        )
+    return [_from_file(file, chosen, encoding, file != path) for file in files]
 
 
 def join_files(sources: list[Source], pattern: str | None, outlines: Any) -> list[Source]:
     """Take genes and samples from the files' names, and join the files of each sample."""
-    if pattern is None and (bare := [s for s in sources if not (s.genes or "gene" in s.columns)]):
-        pattern = "{gene}" if len(bare) == len(sources) and _are_genes(bare, outlines) else None
+    if not (pattern or any(s.genes or "gene" in s.columns for s in sources)):
+        pattern = "{gene}" if _are_genes(sources, outlines) else None
     samples: dict[object, Source] = {}
     for number, source in enumerate(sources):
         key: object = number
@@ -120,8 +113,8 @@ def join_files(sources: list[Source], pattern: str | None, outlines: Any) -> lis
                 source = replace(source, name=told.get("sample") or Path(folder).name or "sample")
             if "gene" in told:
                 columns = {role: at for role, at in source.columns.items() if role != "gene"}
-                note = "Each file's name was taken for its gene."
-                source = replace(source, columns=columns, genes=(told["gene"],), notes=(note,))
+                notes = (*source.notes, "Each file's name was taken for its gene.")
+                source = replace(source, columns=columns, genes=(told["gene"],), notes=notes)
             key = folder, source.name
         if not (source.genes or "gene" in source.columns):
             raise source.lacks(
@@ -140,7 +133,7 @@ def join_files(sources: list[Source], pattern: str | None, outlines: Any) -> lis
 def _are_genes(files: list[Source], outlines: Any) -> bool:
     """Whether these tables without a gene column can be nothing but a file for each gene."""
     first = files[0]
-    if not first.path or first.in_store or "t" in _kinds(first.tables[0], first.extras):
+    if not first.path or first.in_store or "t" in _kinds(first.tables[0], first.extras.values()):
         return False  # a column of text may be the gene, under an unusual name
     if len(files) == 1:
         return first.format is not vendors.PLAIN or not first.extras
@@ -219,14 +212,14 @@ def _vendor_files(folder: Path) -> list[Path]:
 
 
 def _from_file(path: Path, chosen: Chosen, encoding: str | None, in_folder: bool) -> Source:
-    name = re.sub(_SUFFIXES, "", path.name)
-    source = _describe(name, [open_table(path, encoding)], chosen, path=path)
-    kind, folder = source.format, path.parent.parent if path.parent.name == "outs" else path.parent
+    table, name, outlines = open_table(path, encoding), re.sub(_SUFFIXES, "", path.name), None
+    kind = vendors.recognise(table.names)
+    folder = path.parent.parent if path.parent.name == "outs" else path.parent
     if kind.stem and (prefix := vendors.split_name(path, kind.stem)) is not None:
-        outlines = vendor_outlines(path.parent, prefix, kind)
-        return _describe(prefix or folder.name, source.tables, chosen, path=path, outlines=outlines)
-    says_nothing = in_folder and name in {other.stem for other in vendors.FORMATS}
-    return replace(source, name=folder.name) if says_nothing else source
+        name, outlines = prefix or folder.name, vendor_outlines(path.parent, prefix, kind)
+    elif in_folder and name in {other.stem for other in vendors.FORMATS}:
+        name = folder.name
+    return _describe(name, [table], chosen, path=path, outlines=outlines)
 
 
 def _from_points(name: str, points: stores.Points, chosen: Chosen, path: Any = None) -> Source:
@@ -241,9 +234,7 @@ def _describe(
     # pandas numbers the columns of a bare array from 0.
     if headless := table.lacks_header and table.names[:2] != ["0", "1"]:
         table = table.without_header()
-        layout = getattr(table, "delimiter", "") + _kinds(
-            table, {name: at for at, name in enumerate(table.names)}
-        )
+        layout = getattr(table, "delimiter", "") + _kinds(table, range(len(table.names)))
         known = (f for pattern, f in vendors.HEADERLESS.items() if re.fullmatch(pattern, layout))
         tables, kind = [table], vendors.PLAIN if "x" in chosen else next(known, vendors.PLAIN)
     elif skipped := table.further_headers:
@@ -253,8 +244,8 @@ def _describe(
     usual = {role: name for role, name in (stored or {}).items() if name in table.names}
     usual = {} if "assigned" in kind.roles else usual
     columns = vendors.find_columns(table.names, kind.roles, table.name, usual | dict(chosen))
-    umi = {n: at for n, at in columns.items() if n == "count" and table.names[at].lower() == "umi"}
-    if _kinds(table, umi) == "t":  # the barcode itself, and not a count
+    is_umi = "count" in columns and table.names[columns["count"]].lower() == "umi"
+    if is_umi and _kinds(table, [columns["count"]]) == "t":  # the barcode itself, and no count
         del columns["count"]
     if "cell" in chosen:
         own = vendors.find_columns(table.names, kind.roles, table.name, usual).get("cell")
@@ -274,14 +265,14 @@ def _describe(
     return source
 
 
-def _kinds(table: Table, positions: Mapping[str, int]) -> str:
+def _kinds(table: Table, positions: Collection[int]) -> str:
     """A letter for each column's first rows: t for text, n for numbers, z for the least numbers."""
-    largest = []
-    for batch in islice(read_batches(table, positions) if positions else (), 1):
-        for name in positions:
+    largest, roles = [], {str(at): at for at in positions}
+    for batch in islice(read_batches(table, roles), min(len(roles), 1)):
+        for role in roles:
             try:
-                largest.append(np.fmax.reduce(batch.numbers(name), initial=-np.inf))
-            except InputError:
+                largest.append(np.fmax.reduce(batch.numbers(role), initial=-np.inf))
+            except (InputError, NotImplementedError):
                 largest.append(np.nan)
     least = min((value for value in largest[:3] if np.isfinite(value)), default=None)
     return "".join("t" if np.isnan(value) else "z" if value == least else "n" for value in largest)
