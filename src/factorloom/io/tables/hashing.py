@@ -43,11 +43,22 @@ class Numbering:
 
 def fingerprints(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """A key and tag for each text. At 96 bits, no two of ten million agree but once in 1e15."""
-    _, offsets, data = text.cast(pa.large_binary()).buffers()
-    offsets = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
+    wide = pa.types.is_large_string(text.type) or pa.types.is_large_binary(text.type)
+    _, offsets, data = text.buffers()
+    offsets = np.frombuffer(offsets, np.int64 if wide else np.int32, text.offset + len(text) + 1)
+    offsets = offsets[text.offset :].astype(np.int64, copy=False)
     keys, tags = np.empty((2, len(text)), np.uint64)
     _fingerprint(frozen(offsets), frozen(np.frombuffer(data or b"", np.uint8)), keys, tags)
     return keys, tags
+
+
+@compiled
+def translate(numbers: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Replace each number by its code, in place, as NumPy cannot. Negative numbers stay."""
+    for row in range(len(numbers)):
+        if numbers[row] >= 0:
+            numbers[row] = codes[numbers[row]]
+    return numbers
 
 
 @compiled

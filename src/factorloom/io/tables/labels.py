@@ -8,12 +8,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from factorloom.io.tables.hashing import Numbering, fingerprints
+from factorloom.io.tables.hashing import Numbering, fingerprints, translate
 from factorloom.io.tables.numbers import tidy_text
 
 # What R and pandas write for no value. "None" may well be a treatment.
 NO_LABEL = ("NA", "NaN", "nan", "<NA>", "N/A", "#N/A")
 TEXT = pa.large_string()
+_BYTE_TYPES = (pa.string(), TEXT, pa.binary(), pa.large_binary())
 # Careless conversions leave b'CXCR4' for CXCR4, and 7.0 for 7.
 _WRAPPED = r"^(?:b'(.*)'|(-?\d+)\.0)$"
 _SHORTENED = r"^\d(\.\d+)?[eE]\+0[0-6]$"  # R writes 100000 as 1e+05
@@ -44,7 +45,8 @@ class Vocabulary:
             keys = column.astype(np.float64 if column.dtype.kind == "f" else np.int64, copy=False)
             return self._look_up(column.dtype.str, (keys,), lambda rows: _as_text(column[rows]))
         # Rows mostly share their strings, and then each object need be looked at only once.
-        if column.dtype == object and 8 * len(set(map(id, column[:9999]))) < len(column[:9999]) * 7:
+        first = column[: 1 << 14]
+        if column.dtype == object and len(set(map(id, first))) < 0.9 * len(first):
             numbers, firsts = Numbering().add(np.frombuffer(column.tobytes(), np.uintp))
             return self._through(numbers, column[firsts])
         try:
@@ -69,12 +71,13 @@ class Vocabulary:
             present = np.asarray(column.is_valid()) if column.null_count else slice(None)
             codes[present] = self.encode(column.drop_null().to_numpy())
             return codes
-        text = column.cast(TEXT).fill_null("")
-        return self._look_up("text", fingerprints(text), text.take)
+        text = column if column.type in _BYTE_TYPES else column.cast(TEXT)
+        text = text.fill_null("") if text.null_count else text
+        return self._look_up("text", fingerprints(text), lambda rows: text.take(rows).cast(TEXT))
 
     def _through(self, numbers: np.ndarray, labels: Any) -> np.ndarray:
         """The codes of labels that are given by position, with -1 for none."""
-        return np.append(self.encode(labels), np.int32(-1)).take(numbers)
+        return translate(numbers.astype(np.int32), self.encode(labels))
 
     def _look_up(self, kind: str, keys: tuple, text_at: Callable[..., pa.Array]) -> np.ndarray:
         written, codes = self._written.get(kind) or (Numbering(), np.empty(0, np.int32))
@@ -82,7 +85,7 @@ class Vocabulary:
         if len(firsts):
             codes = np.concatenate([codes, self._learn(text_at(firsts))])
         self._written[kind] = written, codes
-        return codes.take(numbers)
+        return translate(numbers, codes)
 
     def _learn(self, text: pa.Array) -> np.ndarray:
         text = tidy_text(text.fill_null(""))
