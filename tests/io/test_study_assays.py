@@ -92,9 +92,7 @@ def test_open_cases_are_refused_until_the_option_settles_them():
         assert read_studies(tables, views=True).X.shape == (12, as_assays)
         assert len(read_studies(tables, views=False).X) == as_studies
     turned = [levels[0].T.rename_axis("sample").add_prefix(study) for study in "ab"]
-    with pytest.raises(InputError, match="--views or --no-views"):  # the corner names the header
-        read_studies(turned)
-    assert read_studies(turned, views=False).X.shape == (24, 15)
+    assert read_studies(turned).X.shape == (24, 15)  # the corner names the header
     with pytest.raises(InputError, match="--views needs"):
         read_studies([half[0][:6], half[0][6:]], views=True)
 

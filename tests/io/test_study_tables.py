@@ -179,7 +179,7 @@ def test_samples_without_their_facts_are_refused_or_dropped(X, sheet):
     ("change", "message"),
     [
         (lambda t: t.rename(index={"s1": "s0"}), "repeats the sample 's0'"),
-        (lambda t: t.rename(columns={"ID1": "OS9"}), "repeats the column 'OS9'"),
+        (lambda t: t.rename(columns={"ID1": "OS9"}), "repeats the feature 'OS9'"),
         (lambda t: t.assign(ID1=[*range(11), "n.d."]), "line 13, column 'ID1': 'n.d.'"),
         (lambda t: t.assign(age=[*range(11), "old"]), "column 'age': 'old'"),
         (lambda t: t.rename(columns={"centre": "center"}), "no column 'Centre'.*'center'"),
@@ -239,9 +239,7 @@ def test_an_outcome_with_an_ordinary_name_is_no_silent_feature():
     values = np.random.default_rng(0).normal(7, 1, (20, 101))
     genes = [f"{'ABCDE'[j % 5]}{'FGHI'[j % 4]}{j if j % 3 else 'K' * j}" for j in range(100)]
     table = pd.DataFrame(values, columns=[*genes, "tumour_size"])
-    data = read_studies(table)
-    assert (data.X.columns.tolist(), data.warnings) == (genes, [])
-    assert "'tumour_size'" in data.notes[0]
+    assert "'tumour_size'" in read_studies(table).warnings[0]
     assert "'tumour_size'" in read_studies(table.iloc[:, 70:]).warnings[0]
     assert "'LDL'" in read_studies(table[genes].assign(LDL=20 * values[:, -1])).warnings[0]
 

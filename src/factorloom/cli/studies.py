@@ -117,6 +117,14 @@ Log = Annotated[bool, flag("--log", "Take log(1 + x) of concentrations or intens
 DropIncomplete = Annotated[
     bool, flag("--drop-incomplete", "Drop samples that lack a study or a covariate.")
 ]
+Long = Annotated[Names, option("SAMPLE,FEATURE,VALUE", "The columns of a long table.")]
+Values = Annotated[str | None, option("NAME", "Which measurement to use, such as TPM or iBAQ.")]
+Duplicates = Annotated[str | None, option("sum|mean|first", "How to merge features of one name.")]
+Missing = Annotated[Names, option("A,B", "Further words or numbers for a missing value.")]
+Encoding = Annotated[str | None, option("NAME", "The encoding of text files, such as cp1250.")]
+Delimiter = Annotated[str | None, option("CHARACTER", "What separates the fields of text files.")]
+Decimal = Annotated[str | None, option(".|,", "The decimal mark, where a file leaves it open.")]
+DateFormat = Annotated[str | None, option("FORMAT", "How dates are written, such as %d/%m/%Y.")]
 Factors = Annotated[str, option("N", "The number of shared factors.", "--factors", "-k")]
 Specific = Annotated[str, option("N", "The number of each study's own factors.")]
 PriorOption = Annotated[Prior, typer.Option(help="The prior on loadings.")]
@@ -157,6 +165,14 @@ def fit_or_validate(
     id_column: IdColumn = None,
     features_in: FeaturesIn = Orientation.AUTO,
     layer: Layer = None,
+    long: Long = None,
+    values: Values = None,
+    duplicates: Duplicates = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_format: DateFormat = None,
     drop_incomplete: DropIncomplete = False,
     views: Views = None,
     limits: Limits = None,
@@ -205,6 +221,14 @@ def fit_or_validate(
         "id_column": id_column,
         "features_in": features_in.value,
         "layer": layer,
+        "long": long,
+        "values": values,
+        "duplicates": duplicates,
+        "missing": missing,
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "decimal": decimal,
+        "date_format": date_format,
         "drop_incomplete": drop_incomplete,
     }
     checks = None
@@ -252,6 +276,14 @@ def apply(
     id_column: IdColumn = None,
     features_in: FeaturesIn = Orientation.AUTO,
     layer: Layer = None,
+    long: Long = None,
+    values: Values = None,
+    duplicates: Duplicates = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_format: DateFormat = None,
     drop_incomplete: DropIncomplete = False,
     remove: Remove = None,
     remove_specific: RemoveSpecific = False,
@@ -268,6 +300,14 @@ def apply(
         "id_column": id_column,
         "features_in": features_in.value,
         "layer": layer,
+        "long": long,
+        "values": values,
+        "duplicates": duplicates,
+        "missing": missing,
+        "encoding": encoding,
+        "delimiter": delimiter,
+        "decimal": decimal,
+        "date_format": date_format,
         "drop_incomplete": drop_incomplete,
     }
     study_runs.apply(

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
+from factorloom.io.tables.text import label_text as label_text
 
 ONLY_STUDY = "all"
 
@@ -118,13 +119,6 @@ def covariate_table(
     labelled = by_label and isinstance(covariates, pd.Series | pd.DataFrame)
     match = match_rows if labelled else _in_order
     return match(table, samples, "covariates")
-
-
-def label_text(label: Any) -> str:
-    """The text by which a label is recognised, so that 1, 1.0 and '1' are the same."""
-    if isinstance(label, Real) and not isinstance(label, bool) and float(label).is_integer():
-        return str(int(label))  # type: ignore[call-overload]
-    return str(label)
 
 
 def distinct_labels(labels: pd.Series) -> tuple[np.ndarray, list[Any]]:

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,8 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.dates import as_dates
 from factorloom.io.tables.loaded import LoadedTable
-from factorloom.io.tables.numbers import MISSING_WORDS
+from factorloom.io.tables.numbers import BELOW, MISSING, WORDS
+from factorloom.io.tables.text import MISSING_WORDS, NO_ANSWER, label_text
 
 # Patterns are matched against `plain_name`s.
 STUDY_NAMES = ("study", "study_id", "batch", "batch_id", "cohort", "dataset", "site")
@@ -22,9 +24,12 @@ SAMPLE_ID = re.compile(
 )
 FEATURE_ID = re.compile(
     r"id_ref|(hugo_|hgnc_)?symbol|(ensembl|entrez)(_gene)?(_?id)?"
-    r"|(gene|probe|probe_?set|feature|protein|transcript|metabolite)_?(s|id|name|symbol)?"
+    r"|(gene|probe|probe_?set|feature|protein|transcript|metabolite|compound|analyte|variable|otu)"
+    r"_?(s|id|name|symbol)?"
 )
-FEATURE_FACT = re.compile(r"chr|start|end|length|gene_length|(entrez|ncbi)(_gene)?(_?id)?|gene_?id")
+FEATURE_FACT = re.compile(
+    r"chr|start|end|(gene_)?length|(entrez|ncbi)(_gene)?(_?id)?|gene_?id|m_?z|rt"
+)
 SAMPLE_FACT = re.compile(
     r"(\w+_)?(id|event|status|outcome|fold|batch|stage|grade|days|months|years|survival|censored)"
     r"|(os|pfs|dfs|rfs|dss|surv|survival|follow_?up|age|time_to|days_to)(_[a-z]\w*)?"
@@ -81,21 +86,24 @@ def hold_labels(table: LoadedTable, or_limits: bool = True) -> np.ndarray:
 
     Any other column is meant as numbers, and text in it is a mistake to report.
     """
-    shares = table.share_of_numbers(or_limits)
-    found = shares <= 0.5
-    for at in np.flatnonzero((shares > 0.5) & (shares < 1)).tolist():
+    kinds = table.kinds
+    words = ((kinds == WORDS) | ((kinds == BELOW) & (not or_limits))).sum(axis=0)
+    found = (words > 0) & (2 * words >= (kinds != MISSING).sum(axis=0))
+    for at in np.flatnonzero((words > 0) & ~found).tolist() if not table.is_turned else ():
         found[at] = table.labels(at).nunique() <= min(_MOST_CODES, len(table) / 3)
     return found
 
 
-def typed(text: pd.DataFrame, *, outcome: bool = False) -> pd.Series:
+def typed(
+    text: pd.DataFrame, *, outcome: bool = False, date_format: str | None = None
+) -> pd.Series:
     """A frame's one column as numbers if it holds numbers or booleans, or as dates or labels."""
     column = text.iloc[:, 0]
     words = column.str.lower()
     absent = words.isna() | words.isin(MISSING_WORDS)
     if words[~absent].isin(["true", "false"]).all():
         return words.map({"true": 1.0, "false": 0.0}).astype(float)
-    if not outcome and (dates := as_dates(labels(column.mask(absent)))) is not None:
+    if not outcome and (dates := as_dates(labels(column.mask(absent)), date_format)) is not None:
         return dates
     codes = column.str.fullmatch(r"0\d+").any() and column.nunique() <= _MOST_CODES
     table = LoadedTable.from_frame(text, "The input")
@@ -106,7 +114,19 @@ def typed(text: pd.DataFrame, *, outcome: bool = False) -> pd.Series:
 
 def labels(column: pd.Series) -> pd.Series:
     """Text as pandas holds it by default, with NaN where it is missing."""
-    return pd.Series(column.to_numpy(object, na_value=np.nan), column.index, name=column.name)
+    known = {own: label_text(own) for own in column.dropna().unique() if own not in NO_ANSWER}
+    text = column.astype(object).map(known).to_numpy(object)
+    return pd.Series(text, column.index, name=column.name)
+
+
+def batches(column: pd.Series, date_format: str | None) -> pd.Series:
+    """Labels, with dates as 2024-12-31, so that a workbook's match those of its CSV."""
+    column = labels(column)
+    with suppress(InputError):
+        are_numbers = column.dropna().astype(str).str.isdecimal().any()
+        if not are_numbers and (dates := as_dates(column, date_format)) is not None:
+            return dates.astype(str).astype(object).where(column.notna())
+    return column
 
 
 def one_spelling(column: pd.Series, notes: list[str], warnings: list[str]) -> pd.Series:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,73 +10,58 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.studies.columns import SAMPLE_ID, plain_name, refuse_repeats
-from factorloom.io.studies.ids import distinct_keys, find_id_column, likeness
-from factorloom.io.tables.files import ParquetTable, open_table, open_tables
+from factorloom.io.studies import columns
+from factorloom.io.studies.columns import plain_name, refuse_repeats
+from factorloom.io.studies.ids import Ids, find_id_column
+from factorloom.io.studies.options import Reading, StudyFile
+from factorloom.io.studies.shapes import blanked, check_size, gather_samples, reshape
+from factorloom.io.studies.tools import STAR_COLUMNS
+from factorloom.io.tables.files import ParquetTable, Table, open_table, open_tables
 from factorloom.io.tables.loaded import LoadedTable
 
-MOST_VALUES = 1_000_000_000
 MOST_BYTES = 16_000_000_000
 ANNDATA_SUFFIXES = (".h5ad", ".zarr")
 _AROUND_A_NAME = re.compile(
-    r"(?i)^.*\.(xls\w?|ods)#|(\.(csv|tsv|txt|tab|parquet|xls\w?|ods|h5ad|zarr|gz|bz2|xz|zst|zip))+$"
+    r"(?i)^.*\.(xls\w?|ods)#"
+    r"|(\.(csv|tsv|txt|tab|gct|sf|parquet|xls\w?|ods|h5ad|zarr|gz|bz2|xz|zst|zip))+$"
 )
 
 
-@dataclass
-class StudyFile:
-    """Samples in rows. `table` is as it was written; `matrix` is known to hold numbers.
-
-    `limits` are those that the matrix states, for each of its columns.
-    """
-
-    samples: pd.Index | None
-    table: LoadedTable
-    matrix: pd.DataFrame | None = None
-    notes: list[str] = field(default_factory=list)
-    limits: np.ndarray | float = np.nan
-
-    @property
-    def name(self) -> str:
-        return self.table.source
-
-    @property
-    def columns(self) -> list[str]:
-        return self.table.names + ([] if self.matrix is None else self.matrix.columns.tolist())
-
-    def rename(self, columns: list[str]) -> None:
-        self.table = replace(self.table, names=columns[: self.table.width])
-        if self.matrix is not None:
-            self.matrix.columns = pd.Index(columns[self.table.width :], dtype=str)
-
-
-def check_size(n_samples: int, n_features: int, name: str) -> None:
-    if n_samples * n_features > MOST_VALUES:
-        raise InputError(
-            f"{name} has {n_samples:,} by {n_features:,} values, and the limit is {MOST_VALUES:,}. "
-            "Keep the most variable features, or sum single cells to samples."
-        )
-
-
-def load_studies(sources: Any, layer: str | None) -> dict[str, LoadedTable | StudyFile]:
-    """Each table under its study's name. An AnnData's layout leaves nothing to find."""
+def load_studies(sources: Any, reading: Reading) -> dict[str, StudyFile]:
+    """Each table under its study's name."""
     named, loaded = _name_sources(sources), {}
     for name, source in named.items():
-        first, *others = found = _load(source, layer)
-        if not others:
-            loaded[name] = first
+        found = [reshape(file, reading) for file in _load(source, reading)]
+        if len(found) == 1:
+            loaded[name] = found[0]
             continue
-        for sheet in _one_for_each_study(found):
-            loaded[f"{name}/" * (len(named) > 1) + _AROUND_A_NAME.sub("", sheet.source)] = sheet
-    return loaded
+        _check_sheets([file.table for file in found])
+        for file in found:
+            loaded[f"{name}/" * (len(named) > 1) + _AROUND_A_NAME.sub("", file.name)] = file
+    return gather_samples(loaded, reading)
 
 
-def load_sheet(source: Any) -> LoadedTable:
+def load_sheet(source: Any, files: dict[str, StudyFile], reading: Reading) -> LoadedTable:
+    """The sample sheet, with a row for each sample."""
     if isinstance(source, pd.DataFrame):
-        return _from_frame(source, "The sample sheet")
-    if not isinstance(source, str | PathLike) or Path(source).suffix.lower() in ANNDATA_SUFFIXES:
+        sheet = _from_frame(source, "The sample sheet")
+    elif isinstance(source, str | PathLike) and Path(source).suffix.lower() not in ANNDATA_SUFFIXES:
+        sheet = _read(open_table(source, reading.encoding, reading.delimiter), reading)
+    else:
         raise InputError("The sample sheet must be a table: a file or a DataFrame.")
-    return LoadedTable.read(open_table(source))
+    file = next(iter(files.values()))
+    rows = file.table.labels(0) if file.samples is None else file.samples
+    offered = Ids([*file.table.names[1:], *rows.dropna()])
+    down, across = (Ids(own).likeness(offered) for own in (sheet.labels(0), sheet.names[1:]))
+    if (
+        across * (len(offered.keys) + sheet.width) > max(sheet.width / 2, 3)
+        and across > 2 * down
+        and sheet.width > len(sheet)
+    ):
+        text = sheet.without(0).turned(sheet.labels(0).fillna("").tolist()).to_text()
+        sheet = _from_frame(text, sheet.source)
+    refuse_repeats(pd.Index(sheet.names), "column", sheet.source)
+    return blanked(sheet, reading.missing)
 
 
 def _name_sources(sources: Any) -> dict[str, Any]:
@@ -106,29 +90,71 @@ def _name_sources(sources: Any) -> dict[str, Any]:
     return named
 
 
-def _load(source: Any, layer: str | None) -> list[Any]:
+def _load(source: Any, reading: Reading) -> list[StudyFile]:
     if hasattr(type(source), "obs_names"):
-        return [_from_anndata(source, layer, "The AnnData")]
+        return [_from_anndata(source, reading.layer, "The AnnData")]
     if isinstance(source, pd.DataFrame):
         if source.empty:
             raise InputError("The table is empty.")
-        return [_from_frame(source, "The table")]
+        return [StudyFile(_from_frame(source, "The table"))]
     if not isinstance(source, str | PathLike):
         raise InputError(f"Give a path, a DataFrame or an AnnData, not {type(source).__name__}.")
     path = Path(source).expanduser()
     if path.suffix.lower() in ANNDATA_SUFFIXES and path.exists():
-        return [_from_anndata(_read_anndata(path), layer, path.name)]
-    if layer is not None:
+        return [_from_anndata(_read_anndata(path), reading.layer, path.name)]
+    if reading.layer is not None:
         raise InputError(f"--layer is for AnnData, and {path.name} is a plain table.")
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path.name} is larger than the limit of {MOST_BYTES / 1e9:g} GB.")
-    tables = open_tables(path)
-    if isinstance(first := tables[0], ParquetTable):
-        check_size(first.expected_rows or 0, len(first.names), path.name)
-    return [LoadedTable.read(table) for table in tables]
+    tables = open_tables(path, reading.encoding, reading.delimiter)
+    return [_from_file(table, reading) for table in tables]
 
 
-def _one_for_each_study(sheets: list[LoadedTable]) -> list[LoadedTable]:
+def _from_file(table: Table, reading: Reading) -> StudyFile:
+    if isinstance(table, ParquetTable):
+        check_size(table.expected_rows or 0, len(table.names), table.name)
+    if table.names[0] == "N_unmapped":
+        return StudyFile(_read(table.without_header(STAR_COLUMNS), reading))
+    file = StudyFile(read := _read(table, reading))
+    above = [[field for field in row if field] for row in table.preamble]
+    if len(above) == 2 and above[0] in (["#1.2"], ["#1.3"]) and "".join(above[1]).isdecimal():
+        # GCT counts its features and samples, which stand last.
+        n_features, n_samples = map(int, [*above[1], "0"][:2])
+        file.features_in, file.usual_samples = "rows", np.arange(read.width)[::-1] < n_samples
+        file.facts = tuple(read.labels(0).iloc[: max(len(read) - n_features, 0)].dropna())
+    elif table.lacks_header and not _names_by_number(read):
+        if read.width == 2 or read.labels(0).str.startswith("__").any():  # as HTSeq writes
+            numbered = table.without_header(["", *map(str, range(1, read.width))])
+            return StudyFile(_read(numbered, reading), lacks_header=read.width == 2)
+        file.lacks_header = True
+    return file
+
+
+def _names_by_number(table: LoadedTable) -> bool:
+    """Whether a header's numbers are names: masses come in order, and ids are whole."""
+    header = pd.to_numeric(pd.Series(table.names[1:20]), errors="coerce").dropna()
+    steps, corner, values = (
+        header.diff()[1:],
+        plain_name(table.names[0]),
+        table.take(slice(9)).values,
+    )
+    in_order = len(steps) > 1 and ((steps > 0).all() or (steps < 0).all())
+    ids = (header % 1 == 0).all() and header.is_unique and np.mean(values > np.floor(values)) > 0.5
+    named = columns.FEATURE_ID.fullmatch(corner) or columns.SAMPLE_ID.fullmatch(corner)
+    return bool(in_order or ids or named)
+
+
+def _read(table: Table, reading: Reading) -> LoadedTable:
+    table.decimal_mark = table.decimal_mark or (
+        reading.decimal if table.row_word == "line" else None
+    )
+    read = LoadedTable.read(table)
+    if (table.encoding or "").startswith("cp") and reading.encoding is None:
+        reading.notes.append(f"{table.name} was read as {table.encoding}; --encoding overrules it.")
+    return read
+
+
+def _check_sheets(sheets: list[LoadedTable]) -> None:
     """Sheets are studies if they have much the same columns, and name different samples.
 
     Otherwise they may as well be a table and its sample sheet, or raw and normalised values.
@@ -137,11 +163,11 @@ def _one_for_each_study(sheets: list[LoadedTable]) -> list[LoadedTable]:
     for sheet in sheets:
         at = find_id_column(sheet)
         name = "" if at is None else plain_name(sheet.names[at])
-        alike = likeness(distinct_keys(sheet.names), distinct_keys(sheets[0].names)) > 0.5
-        if at is not None and name and SAMPLE_ID.fullmatch(name) and alike:
+        alike = Ids(sheet.names).likeness(Ids(sheets[0].names)) > 0.5
+        if at is not None and name and columns.SAMPLE_ID.fullmatch(name) and alike:
             ids.append(sheet.labels(at))
     if len(ids) == len(sheets) and pd.concat(ids).dropna().is_unique:
-        return sheets
+        return
     book, names = sheets[0].source.partition("#")[0], [sheet.source for sheet in sheets]
     raise InputError(
         f"{book} has tables in the sheets {name_some(name.partition('#')[2] for name in names)}. "
@@ -154,7 +180,7 @@ def _from_frame(frame: pd.DataFrame, name: str) -> LoadedTable:
     """An index other than the default one is a column, as row names in a file are."""
     if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
         frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
-    return replace(LoadedTable.from_frame(frame, name), rows=pd.RangeIndex(1, len(frame) + 1))
+    return LoadedTable.from_frame(frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), name)
 
 
 def _read_anndata(path: Path) -> Any:
@@ -178,8 +204,12 @@ def _from_anndata(data: Any, layer: str | None, name: str) -> StudyFile:
             f"Its layers, for --layer, are: {name_some(data.layers, 12) or 'none'}."
         )
     check_size(data.n_obs, data.n_vars, name)
-    values = values.to_memory() if hasattr(values, "to_memory") else values
+    # Backed and lazy objects hold their parts on disk, or as Dask arrays.
+    values, obs = (
+        own.to_memory() if hasattr(own, "to_memory") else own for own in (values, data.obs)
+    )
+    values = values.compute() if hasattr(values, "compute") else values
     dense = np.asarray(values.toarray() if hasattr(values, "toarray") else values, float)
     matrix = pd.DataFrame(dense, columns=data.var_names.map(str), copy=False)
-    facts = _from_frame(data.obs.reset_index(drop=True), name)
-    return StudyFile(data.obs_names.map(str), facts, matrix)
+    facts = _from_frame(obs.reset_index(drop=True), name)
+    return StudyFile(facts, "columns", data.obs_names.map(str), matrix)

@@ -1,82 +1,170 @@
-"""Joining study files to each other, and to their sample sheet."""
+"""A file's features as numbers and its facts as text, joined to its sheet and to other studies."""
 
+import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import hold_labels
-from factorloom.io.studies.files import StudyFile, check_size
-from factorloom.io.studies.ids import id_keys
+from factorloom.io.studies.options import Reading, StudyFile
+from factorloom.io.studies.shapes import check_size
 from factorloom.io.tables.loaded import LoadedTable
+from factorloom.io.tables.numbers import BELOW
+from factorloom.io.tables.text import label_text
 
 _SUMMARY_ROWS = ("total", "sum", "mean", "average", "median", "sd")
-_ROWS_JUDGED_FIRST = 10
+_VERSION = re.compile(r"^(ens[a-z]*\d{6,}|[nx][mrp]_\d{6,})\.\d+")
 
 
 @dataclass
 class Joined:
-    """Features and other columns by sample, each sample's table, and what is known by feature."""
+    """By sample, the features (-inf under a limit), the other columns and the table's name."""
 
     X: pd.DataFrame
     facts: pd.DataFrame
     source: pd.Series
-    limits: pd.Series
+    limits: pd.Series  # as stated, or -inf where only words such as <LOD tell of one
+    listed: np.ndarray | None = None  # the rows in the sheet
     views: pd.Series | None = None
 
 
-def respell(parts: list[StudyFile], expected: Iterable[str]) -> None:
-    """Give a column that differs only in letter case the spelling that was seen first."""
-    spelling = {name.casefold(): name for name in expected}
-    exact = set(expected)
-    for part in parts:
-        names = pd.Index(part.columns, dtype=object)
-        folded = names.str.casefold()
-        clear = ~folded.duplicated(keep=False) & ~names.isin(exact)
-        renamed = names.where(
-            ~clear, [spelling.get(f, n) for f, n in zip(folded, names, strict=True)]
-        )
-        spelling = dict(zip(folded, renamed, strict=True)) | spelling
-        exact.update(renamed)
-        part.rename(renamed.tolist())
+def respell(files: list[StudyFile], expected: Sequence[str], notes: list[str]) -> None:
+    """Give a name that differs only in letter case or version the spelling that was seen first."""
+
+    def keys(names: Iterable[str]) -> pd.Index:
+        folded = (label_text(name).casefold() for name in names)
+        return pd.Index([_VERSION.sub(r"\1", key) if "." in key else key for key in folded])
+
+    seen = dict.fromkeys(expected if len(expected) else files[0].columns)
+    for file in files:
+        names = file.columns
+        if not seen.keys() >= set(names):
+            spelling, own = dict(zip(keys(seen), seen, strict=True)), keys(names)
+            clear = ~own.duplicated(keep=False) & ~pd.Index(names).isin(seen)
+            new = [
+                spelling.get(k, n) if ok else n for k, n, ok in zip(own, names, clear, strict=True)
+            ]
+            if changed := [pair for pair in zip(names, new, strict=True) if len(set(pair)) > 1]:
+                notes.append(
+                    f"In {file.name}, {len(changed):,} names were matched as {changed[0][0]!r} is to {changed[0][1]!r}."
+                )
+            rename(file, new)
+            seen |= dict.fromkeys(new)
 
 
-def stack(
-    parts: list[StudyFile],
-    names: list[str],
-    kept_out: set[str],
-    chosen: set[str] | None,
-    notes: list[str],
+def rename(file: StudyFile, names: list[str]) -> None:
+    file.table = replace(file.table, names=names[: file.table.width])
+    if file.matrix is not None:
+        file.matrix.columns = pd.Index(names[file.table.width :], dtype=str)
+
+
+def split(
+    file: StudyFile, name: str, kept_out: set[str], chosen: set[str] | None, reading: Reading
 ) -> Joined:
+    """A file's possible features as numbers, and its other columns as text."""
+    table, X = file.table, file.matrix
+    names = pd.Index(table.names, dtype=str) if X is None else X.columns
+    wanted = ~names.isin({*kept_out, *file.facts})
+    if chosen is not None:
+        wanted &= names.isin(chosen)
+    if X is None:
+        if chosen is None:
+            wanted &= ~hold_labels(table)
+        X, limits = _measurements(table.select(wanted))
+        facts = table.select(~wanted & ~names.duplicated()).to_text()
+    else:
+        named = as_text(X.loc[:, names.isin(kept_out)]).set_axis(table.rows)
+        facts = pd.concat([table.to_text(), named], axis=1)
+        X, limits = X if wanted.all() else X.loc[:, wanted], pd.Series(dtype=float)
+    marks = pd.to_numeric(pd.Series(reading.missing), errors="coerce").dropna().tolist()
+    if file.zero_is_missing and (zeros := (X.to_numpy() == 0).sum()):
+        marks.append(0)
+        reading.notes.append(f"In {file.name}, {zeros:,} zeros were not detected, and are missing.")
+    X = _merge_repeats(X.mask(np.isin(X, marks)) if marks else X, file.name, reading)
+    ids = range(1, len(table) + 1) if file.samples is None else file.samples
+    X.index = facts.index = index = pd.Index([str(sample) for sample in ids], name="sample")
+    summary = index.str.lower().isin(_SUMMARY_ROWS) & (np.arange(len(index)) >= len(index) - 4)
+    empty = np.isnan(X.to_numpy()).all(axis=1) & (X.shape[1] > 0)
+    unlisted = ~summary & ~empty & (file.listed is not None and file.listed < 0)
+    if unlisted.any() and not reading.drop_incomplete:
+        raise InputError(
+            f"The sheet has no row for the samples {name_some(index[unlisted])}. "
+            "Add them to it, or drop them with --drop-incomplete."
+        )
+    reasons = ("that sum up the others", "without any value", "that the sheet does not list")
+    for dropped, reason in zip((summary, empty, unlisted), reasons, strict=True):
+        if dropped.any():
+            reading.notes.append(f"Samples {reason} were dropped: {name_some(index[dropped])}.")
+    if not (keep := ~(summary | empty | unlisted)).all():
+        X, facts = X[keep], facts[keep]
+    listed = None if file.listed is None else file.listed[keep]
+    facts = facts.loc[:, ~facts.columns.duplicated()]
+    return Joined(X, facts, pd.Series(name, X.index, name="study"), limits, listed)
+
+
+def _measurements(table: LoadedTable) -> tuple[pd.DataFrame, pd.Series]:
+    try:
+        values = table.to_numbers(BELOW)
+    except InputError as error:
+        raise InputError(
+            f"{error} Mend the value, name it with --missing, settle the mark with --decimal, or "
+            "leave the feature out with --exclude."
+        ) from None
+    names, below = pd.Index(table.names, dtype=str), table.kinds == BELOW
+    limits = values.max(axis=0, where=below, initial=-np.inf) if below.any() else np.nan
+    values[below] = -np.inf
+    return pd.DataFrame(values, columns=names, copy=False), pd.Series(limits, names)[below.any(0)]
+
+
+def _merge_repeats(X: pd.DataFrame, name: str, reading: Reading) -> pd.DataFrame:
+    if X.columns.is_unique:
+        return X
+    repeated, how = name_some(X.columns[X.columns.duplicated()].unique()), reading.duplicates
+    if how is None:
+        raise InputError(
+            f"{name} repeats the feature {repeated}. Say what to do, with --duplicates sum, mean "
+            "or first, or leave them out with --exclude."
+        )
+    reading.notes.append(f"{name} repeats the feature {repeated}, and the {how} was taken.")
+    if how == "first":
+        return X.loc[:, ~X.columns.duplicated()]
+    alike = X.T.groupby(level=0, sort=False)
+    return (alike.sum(min_count=1) if how == "sum" else alike.mean()).T
+
+
+def add_sheet(own: Joined, sheet: LoadedTable, claimed: list[str]) -> None:
+    """Put the sheet's facts in front of those from the samples' own table."""
+    listed = sheet.take(own.listed).to_text().set_axis(own.X.index)
+    refuse_differences(own.facts, listed, claimed, f"{sheet.source} and the table")
+    own.facts = pd.concat([listed, own.facts.drop(columns=listed.columns, errors="ignore")], axis=1)
+
+
+def stack(parts: list[Joined], files: list[StudyFile], notes: list[str]) -> Joined:
     """The files' samples, one file under the other."""
-    numbers, texts, stated = zip(*(_split(part, kept_out, chosen) for part in parts), strict=True)
-    source = np.repeat(np.array(names, object), [len(table) for table in numbers])
-    own = [range(1, len(p.table) + 1) if p.samples is None else p.samples for p in parts]
-    ids = pd.Index([str(sample) for samples in own for sample in samples], name="sample")
-    X = numbers[0] if len(parts) == 1 else _match_features(parts, numbers, notes)
+    X = parts[0].X if len(parts) == 1 else _match_features(files, [own.X for own in parts], notes)
+    facts, source = (
+        pd.concat([own.facts for own in parts]),
+        pd.concat([own.source for own in parts]),
+    )
+    ids = source.index
     if not ids.is_unique:
         _refuse_copies(X, ids)
-        ids = pd.Index(source + ":" + ids.to_numpy(object), name="sample")
-        if any(part.samples is not None for part in parts):
+        if parts[0].listed is not None:
+            raise InputError(
+                f"The sheet cannot tell apart the samples {name_some(ids[ids.duplicated()])} of "
+                "several tables. Give them ids of their own or, if the tables are assays, add --views."
+            )
+        ids = pd.Index(source.to_numpy(object) + ":" + ids.to_numpy(object), name="sample")
+        if any(file.samples is not None for file in files):
             notes.append(
                 "The tables share sample ids, so each id now starts with its table's name. "
                 "If they are assays of the same samples, add --views."
             )
-    facts = pd.concat(texts, ignore_index=True)
-    X.index = facts.index = ids
-    summary = ids.str.lower().isin(_SUMMARY_ROWS) & (np.arange(len(ids)) >= len(ids) - 4)
-    empty = np.isnan(X.to_numpy()).all(axis=1) & (X.shape[1] > 0)
-    for dropped, reason in ((summary, "that sum up the others"), (empty, "without any value")):
-        if dropped.any():
-            notes.append(f"Rows {reason} were dropped: {name_some(ids[dropped])}.")
-    keep = ~(summary | empty)
-    origin = pd.Series(source, ids, name="study")
-    if not keep.all():
-        X, facts, origin = X[keep], facts[keep], origin[keep]
-    return Joined(X, facts, origin, pd.concat(stated).dropna().groupby(level=0).max())
+    X.index = facts.index = source.index = ids
+    return Joined(X, facts, source, pd.concat([own.limits for own in parts]).groupby(level=0).max())
 
 
 def _match_features(
@@ -110,78 +198,9 @@ def _refuse_copies(X: pd.DataFrame, ids: pd.Index) -> None:
         )
 
 
-def _split(
-    part: StudyFile, kept_out: set[str], chosen: set[str] | None
-) -> tuple[pd.DataFrame, pd.DataFrame, pd.Series]:
-    """A file's possible features as numbers, its other columns as text, and its stated limits."""
-    table, matrix = part.table, part.matrix
-    names = pd.Index(table.names, dtype=str) if matrix is None else matrix.columns
-    wanted = ~names.isin(kept_out) & (True if chosen is None else names.isin(chosen))
-    if matrix is not None:
-        named = as_text(matrix.loc[:, names.isin(kept_out)]).set_axis(table.rows)
-        facts = pd.concat([table.to_text(), named], axis=1)
-        return (
-            matrix if wanted.all() else matrix.loc[:, wanted],
-            facts,
-            pd.Series(part.limits, names),
-        )
-    try:
-        wanted, values, limits = _parse(table, wanted, may_hold_labels=chosen is None)
-    except InputError as error:
-        remedy = "Mend the value, or leave the column out with --exclude."
-        raise InputError(f"{error} {remedy}") from None
-    numbers = pd.DataFrame(values, columns=names[wanted], copy=False)
-    return numbers, table.select(~wanted).to_text(), pd.Series(limits, numbers.columns)
-
-
-def _parse(
-    table: LoadedTable, wanted: np.ndarray, may_hold_labels: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Which of the wanted columns hold numbers, those numbers, and their limits."""
-    if may_hold_labels:
-        # Text mostly shows in the first rows, and judging all takes as long as parsing them.
-        suspects = wanted & (table.head(_ROWS_JUDGED_FIRST).share_of_numbers() < 1)
-        wanted[suspects] = ~hold_labels(table.select(suspects))
-        with suppress(InputError):
-            return wanted, *table.select(wanted).to_measurements(0)
-        wanted &= ~hold_labels(table)
-    return wanted, *table.select(wanted).to_measurements(0)
-
-
 def as_text(numbers: pd.DataFrame) -> pd.DataFrame:
     """Columns of numbers as the facts that a text file would give."""
     return LoadedTable.from_frame(numbers, "The table").to_text()
-
-
-def join_sheet(
-    facts: pd.DataFrame,
-    sheet: StudyFile,
-    claimed: list[str],
-    drop_incomplete: bool,
-    notes: list[str],
-) -> pd.DataFrame:
-    """The listed samples' facts from the sheet, beside those from their own tables."""
-    assert sheet.samples is not None
-    rows = sheet.samples.get_indexer(facts.index)
-    if (rows < 0).any():
-        listed, present = (pd.Index(id_keys(ids)) for ids in (sheet.samples, facts.index))
-        if listed.is_unique and present.is_unique:
-            rows = listed.get_indexer(present)
-    if len(unlisted := facts.index[rows < 0]):
-        if not drop_incomplete:
-            raise InputError(
-                f"{sheet.name} has no row for the samples {name_some(unlisted)}. "
-                "Add them to it, or drop them with --drop-incomplete."
-            )
-        notes.append(
-            f"Samples that {sheet.name} does not list were dropped: {name_some(unlisted)}."
-        )
-    facts, rows = facts[rows >= 0], rows[rows >= 0]
-    if len(unused := sheet.samples.delete(rows)):
-        notes.append(f"Samples in {sheet.name} that have no data: {name_some(unused)}.")
-    joined = sheet.table.take(rows).to_text().set_axis(facts.index)
-    refuse_differences(facts, joined, claimed, f"{sheet.name} and the table")
-    return pd.concat([joined, facts.drop(columns=joined.columns, errors="ignore")], axis=1)
 
 
 def refuse_differences(

@@ -1,17 +1,18 @@
 """Detection limits: those that a table states or implies, and those that the user declares."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from os import PathLike
 from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import refuse_repeats
 from factorloom.io.tables.files import open_table
 from factorloom.io.tables.loaded import LoadedTable
+from factorloom.io.tables.numbers import judge_numbers
 
 Limits: TypeAlias = float | Mapping[Any, float] | pd.Series | str | PathLike[str] | None
 _JUST_UNDER = 1e-3  # as a share of the value, and wide enough to outlast a logarithm and rounding
@@ -22,7 +23,7 @@ def censor(
 ) -> tuple[pd.DataFrame, pd.Series | None]:
     """The table with every value under a limit raised to it, and the limits.
 
-    `X` and `stated` are as `LoadedTable.to_measurements` gives them.
+    `X` and `stated` are as `Joined` holds them.
     """
     limits = np.fmax(stated.reindex(X.columns).to_numpy(), declared.reindex(X.columns).to_numpy())
     if np.isnan(limits).all():
@@ -59,7 +60,9 @@ def declared_limits(limits: Limits, features: pd.Index, warnings: list[str]) -> 
     if limits is None or isinstance(limits, int | float | np.number):
         return pd.Series(limits, features, float)
     if isinstance(limits, str | PathLike):
-        table = _read_pairs(limits)
+        file = open_table(limits)
+        is_pair = file.names[0] and judge_numbers(pa.array(file.names[-1:]))[0][0]
+        table = LoadedTable.read(file.without_header() if is_pair else file)
     elif isinstance(limits, Mapping | pd.Series):
         table = LoadedTable.from_frame(pd.Series(limits).reset_index(name="limit"), "limits=")
     else:
@@ -76,16 +79,3 @@ def declared_limits(limits: Limits, features: pd.Index, warnings: list[str]) -> 
             raise InputError(f"{problem} The features are {name_some(features)}.")
         warnings.append(problem)
     return given
-
-
-def _read_pairs(path: str | PathLike[str]) -> LoadedTable:
-    """A file of features and limits, in which a header that ends in a number is the first pair."""
-    file = open_table(path)
-    header = LoadedTable.from_frame(pd.DataFrame([file.names]), file.name)
-    if not file.names[0] or header.share_of_numbers(False)[-1] != 1:
-        return LoadedTable.read(file)
-    rows = [tuple(file.names)]
-    for batch in file.batches(range(header.width)):
-        rows += zip(*(column.to_pylist() for column in batch.columns), strict=True)
-    table = LoadedTable.from_frame(pd.DataFrame(rows, range(1, len(rows) + 1)), file.name)
-    return replace(table, decimal_mark=file.decimal_mark)

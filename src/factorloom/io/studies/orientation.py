@@ -2,110 +2,102 @@
 
 import re
 from collections.abc import Sequence
-from itertools import islice
-from typing import Literal
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
 from factorloom.io.studies.columns import find_columns, names_within, plain_name, refuse_repeats
-from factorloom.io.studies.files import StudyFile
-from factorloom.io.studies.ids import distinct_keys, find_id_column, holds_text, likeness
+from factorloom.io.studies.ids import Ids, find_id_column, stems
+from factorloom.io.studies.options import Orientation, Reading, StudyFile
+from factorloom.io.studies.screening import outside_the_series
 from factorloom.io.studies.views import UNSETTLED, name_assays, prefixes
 from factorloom.io.tables.loaded import LoadedTable
+from factorloom.io.tables.numbers import NUMBER
 
-Orientation = Literal["auto", "rows", "columns"]
-_ACCESSION_OF_FEATURE = re.compile(r"ENS[A-Z]*[GTP]\d{6,}.*|.+_at|ILMN_\d+|cg\d{8}")
-_ACCESSION_OF_SAMPLE = re.compile(r"GSM\d+.*|[SED]RR\d+.*|TCGA[-.].+")
-_HEADER = -1  # in place of a column's position
-_TABLES_JUDGED = 3
-
-
-def find_samples(
-    loaded: dict[str, LoadedTable | StudyFile],
-    listing: LoadedTable | None,
-    id_column: str | None,
-    features_in: Orientation,
-    facts: list[str],
-    features: list[str],
-    views: bool | None,
-) -> tuple[list[StudyFile], StudyFile | None]:
-    """The tables and the sample sheet, each with a row for each sample.
-
-    `facts` and `features` are the columns that the user named as such.
-    """
-    if features_in not in ("auto", "rows", "columns"):
-        raise InputError(f"features_in is 'auto', 'rows' or 'columns', not {features_in!r}.")
-    plain = {name: table for name, table in loaded.items() if isinstance(table, LoadedTable)}
-    ways = {}
-    if listing is None and features_in == "auto" and plain:
-        guessed = _guess_orientations(plain, id_column, [*facts, *features], views)
-        ways = dict(zip(plain, guessed, strict=True))
-    parts, sheet = [], None
-    for name, table in loaded.items():
-        way, position = ways.get(name, features_in), None
-        if id_column is not None and isinstance(table, LoadedTable):
-            position = table.names.index(find_columns(id_column, table.names, "--id")[0])
-        if listing is not None:
-            sheet, way, position = _match_sheet(listing, table, features_in, position, facts)
-        if isinstance(table, StudyFile):
-            parts.append(table)
-        elif way == "rows":
-            parts.append(_samples_in_columns(table, position, facts))
-        else:
-            parts.append(_samples_in_rows(table, position, [*facts, *features]))
-    for part in [*parts, *([sheet] if sheet else [])]:
-        refuse_repeats(pd.Index(part.columns), "column", part.name)
-        if part.samples is not None:
-            refuse_repeats(part.samples, "sample", part.name)
-    return parts, sheet
+_FEATURE = re.compile(
+    r"ENS[A-Z]*[GTP]\d{6,}.*|.+_at|ILMN_\d+|cg\d{8}|(?i:gene|feature|protein|var|x|v)[\W_]?\d+"
+)
+_SAMPLE = re.compile(r"GSM\d+.*|[SED]RR\d+.*|TCGA[-.].+|(?i:sample|patient|subject)[\W_]?\d+")
+_SAY_WHICH = "Say where the features are, with --features-in rows or --features-in columns."
 
 
-def _guess_orientations(
-    tables: dict[str, LoadedTable], id_column: str | None, named: list[str], views: bool | None
-) -> list[Orientation]:
+def find_samples(files: dict[str, StudyFile], sheet: LoadedTable | None, reading: Reading) -> None:
+    """Give each file a row for each sample, and find those in the sheet."""
+    for file in files.values():
+        if file.features_in == "auto":
+            file.features_in = reading.features_in
+        if sheet is None and file.lacks_header and file.features_in == "auto":
+            raise _no_header(file)
+    if sheet is None and any(file.features_in == "auto" for file in files.values()):
+        for file, way in zip(files.values(), _guess(files, reading), strict=True):
+            file.features_in = way if file.features_in == "auto" else file.features_in
+    for file in files.values():
+        at, table = None, file.table
+        if reading.id_column is not None and file.samples is None:
+            at = table.names.index(find_columns(reading.id_column, table.names, "--id")[0])
+        if sheet is not None:
+            at = _match_sheet(file, sheet, at, reading)
+        if file.lacks_header and (sheet is None or file.features_in != "rows"):
+            raise _no_header(file)
+        if file.samples is None and file.features_in == "rows":
+            _turn(file, at, reading)
+        elif file.samples is None:
+            _name_rows(file, at, reading)
+        if file.samples is not None:
+            refuse_repeats(file.samples, "sample", file.name)
+
+
+def _no_header(file: StudyFile) -> InputError:
+    return InputError(
+        f"{file.name} has no header: it starts with {name_some(file.table.names, 3)}. Add a row of "
+        "column names. If these are names, put a column called gene or sample first."
+    )
+
+
+def _guess(files: dict[str, StudyFile], reading: Reading) -> list[Orientation]:
     """Where each table has its features. Studies share those, and assays share their samples."""
-    first, *others = every = list(tables.values())
-    if id_column is not None:
-        in_rows = bool(columns.FEATURE_ID.fullmatch(plain_name(id_column)))
+    every = list(files.values())
+    if reading.id_column is not None:
+        in_rows = columns.FEATURE_ID.fullmatch(plain_name(reading.id_column))
         return ["rows" if in_rows else "columns"] * len(every)
-    bare = distinct_keys([*named, *(name.partition(":")[2] or None for name in named)])
-    if not others:
-        return [_by_own_labels(first, bare) or "columns"]
-    axes = _axes(first), _axes(others[0])
-
-    def hints(table: LoadedTable) -> tuple[Orientation | None, Orientation | None]:
-        return _by_own_labels(table, bare), _as_assay(_axes(table), axes[table is first])
-
-    judged = dict(islice(tables.items(), _TABLES_JUDGED))
-    told, shared = zip(*map(hints, judged.values()), strict=True)
-    if views or (views is None and _look_like_assays(judged, told, shared)):
-        each = ((*hints(table), table) for table in every)
-        return [own or way or _by_levels(table) or "columns" for own, way, table in each]
-    across, down = map(likeness, *axes)
+    told = [_by_labels(file, reading) for file in every]
+    if len(every) == 1:
+        return [told[0] or _by_convention(every[0].table)]
+    axes = [(Ids(file.table.names[1:]), Ids(_row_names(file))) for file in every]
+    shared = [_as_assay(own, axes[at == 0]) for at, own in enumerate(axes)]
+    if reading.views or (reading.views is None and _look_like_assays(files, told, shared)):
+        each = zip(told, shared, every, strict=True)
+        return [own or way or _by_levels(file.table) or "columns" for own, way, file in each]
+    across, down = map(Ids.likeness, axes[0], axes[1])
     if across > 0.3 >= down:
         return ["columns"] * len(every)
-    in_rows = told[0] == "rows" or (down > 0.1 > across and holds_text(first, 0))
-    return ["rows" if in_rows else "columns"] * len(every)
+    if down > 0.1 > across and every[0].table.share_of_numbers()[0] < 0.5:
+        return ["rows"] * len(every)
+    way = told[0] or _by_convention(every[0].table)
+    if way == "rows" and across == 1 and not re.search(r"\d", "".join(every[0].table.names[1:])):
+        raise InputError(
+            f"The tables all have the columns {name_some(every[0].table.names[1:])}. If each file "
+            "is one sample, name its column with --values; if not, add --features-in rows."
+        )
+    return [way] * len(every)
 
 
 def _look_like_assays(
-    tables: dict[str, LoadedTable],
+    files: dict[str, StudyFile],
     told: Sequence[Orientation | None],
     shared: Sequence[Orientation | None],
 ) -> bool:
     """Assays with samples in rows share their labels just as studies with features in rows do."""
-    ways = list(zip(tables.values(), shared, strict=True))
+    ways = [(file.table, way) for file, way in zip(files.values(), shared, strict=True)][:3]
     fronts = [
         set(prefixes((table.labels(0).dropna() if way == "rows" else table.names)[-20:]))
         for table, way in ways
     ]
     assays = (
         (all(len(own) == 1 for own in fronts) and name_assays(set.union(*fronts)))
-        or (not any(told) and name_assays(tables))
+        or (not any(told) and name_assays(files))
         or any(way and way == own for way, own in zip(shared, told, strict=True))
     )
     # The values overrule nothing, but they can leave it open: a corner may name the header.
@@ -116,194 +108,222 @@ def _look_like_assays(
     return assays
 
 
-def _row_names(table: LoadedTable) -> pd.Series:
-    return table.labels(find_id_column(table) or 0)
+def _row_names(file: StudyFile) -> pd.Series:
+    if file.samples is not None:
+        return file.samples.to_series()
+    return file.table.labels(find_id_column(file.table) or 0)
 
 
-def _axes(table: LoadedTable) -> tuple[pa.Array, pa.Array]:
-    return distinct_keys(table.names[1:]), distinct_keys(_row_names(table))
-
-
-def _by_own_labels(table: LoadedTable, named: pa.Array) -> Orientation | None:
+def _by_labels(file: StudyFile, reading: Reading) -> Orientation | None:
     """Where the features are, if the table's labels or those that the user named tell it."""
-    if len(named):
-        across, down = (likeness(named, distinct_keys(a)) for a in (table.names, table.labels(0)))
+    if file.features_in != "auto":
+        return file.features_in
+    table, named = file.table, [*reading.facts, *reading.features]
+    if named:
+        bare = Ids([*named, *(part for name in named for part in re.split("[,:]", name))])
+        across, down = (bare.likeness(Ids(own)) for own in (table.names[1:], table.labels(0)))
         if bool(across) != bool(down):
             return "rows" if down else "columns"
     rows, first = table.labels(0).iloc[:20].fillna(""), plain_name(table.names[0])
+    is_text = table.select([0]).share_of_numbers()[0] < 0.5
+
+    def are(pattern: re.Pattern[str], labels: Sequence[str]) -> bool:
+        return all(map(pattern.fullmatch, labels))
+
     # A nutrient called "protein" is a feature, where a column of protein names is text.
-    lists_features = columns.FEATURE_ID.fullmatch(first) and (
-        re.search("id|ref|symbol|name", first) or holds_text(table, 0)
-    )
-    if (
-        lists_features
-        or all(map(_ACCESSION_OF_FEATURE.fullmatch, rows))
-        or rows.map(plain_name).isin(("study", "batch")).sum() == 1
-        or all(map(_ACCESSION_OF_SAMPLE.fullmatch, table.names[-2:]))
-    ):
+    if columns.FEATURE_ID.fullmatch(first) and (is_text or re.search("id|ref|symbol|name", first)):
         return "rows"
-    in_columns = (
-        columns.NAMES_SAMPLES.fullmatch(plain_name(_row_names(table).name))
-        or all(map(_ACCESSION_OF_SAMPLE.fullmatch, rows))
-        or all(map(_ACCESSION_OF_FEATURE.fullmatch, table.names[-2:]))
-    )
-    return "columns" if in_columns else None
+    has_facts = rows.map(plain_name).isin(("study", "batch", "label", "class", "group")).sum() == 1
+    in_rows = are(_FEATURE, rows) or are(_SAMPLE, table.names[-2:])
+    in_columns = are(_SAMPLE, rows) or are(_FEATURE, table.names[-2:])
+    if has_facts or in_rows != in_columns:
+        return "rows" if has_facts or in_rows else "columns"
+    corner = plain_name(_row_names(file).name)
+    # MetaboAnalyst and others call the header "Sample", so other evidence can still object.
+    if columns.NAMES_SAMPLES.fullmatch(corner) and not _seems_turned(table, corner):
+        return "columns"
+    return None
 
 
-def _as_assay(own: Sequence[pa.Array], other: Sequence[pa.Array]) -> Orientation | None:
+def _seems_turned(table: LoadedTable, corner: str) -> bool:
+    if corner not in ("sample", "samples") or len(table) < table.width:
+        return False
+    rows = table.labels(0).iloc[:200].fillna("")
+    numbered = stems(table.names[1:]).nunique() <= 3 < min(stems(rows).nunique(), table.width / 3)
+    levels = _by_levels(table)
+    return levels == "rows" or (not levels and (numbered or rows.str.match(r"\D*\d+\.\d\d").all()))
+
+
+def _by_convention(table: LoadedTable) -> Orientation:
+    """Samples are in rows, unless the table could as well be a matrix of features by samples."""
+    at, levels = find_id_column(table), _by_levels(table)
+    plain = map(plain_name, table.names[1:30])
+    if at is None or levels == "columns" or any(map(columns.SAMPLE_FACT.fullmatch, plain)):
+        return "columns"
+    ids = table.labels(at).iloc[:200].fillna("")
+    numbered = stems(ids).nunique() <= 3 and ids.str.len().max() < 8
+    is_open = table.cells.rows.name and len(table) >= table.width and not numbered
+    if levels == "rows" or is_open:
+        raise InputError(
+            f"{table.source} has the rows {name_some(ids, 3).partition(' and ')[0]} and the columns "
+            f"{name_some(table.names[-3:])}, and either may be the samples. {_SAY_WHICH}"
+        )
+    return "columns"
+
+
+def _as_assay(own: Sequence[Ids], other: Sequence[Ids]) -> Orientation | None:
     """Where the features are, if the labels that another table has too are the samples."""
-    across, down = (max(likeness(axis, each) for each in other) for axis in own)
+    across, down = (max(axis.likeness(each) for each in other) for axis in own)
     return "rows" if across > 1.5 * down else "columns" if down > 1.5 * across else None
 
 
 def _by_levels(table: LoadedTable) -> Orientation | None:
     """Where the features are, if the values tell it: they differ in level, and samples hardly."""
-    corner = table.head(50).select(slice(1, 51))
-    if min(len(corner), corner.width) < 10 or (corner.share_of_numbers() < 1).any():
+    corner = table.take(slice(100)).select(slice(1, 101))
+    values = corner.select(corner.share_of_numbers() == 1).values
+    if min(values.shape) < 6:
         return None
-    ranks = pd.Series(corner.to_measurements(0)[0].ravel()).rank()
-    values = pd.DataFrame(ranks.to_numpy().reshape(len(corner), -1))
-    across, down = (values.mean(axis=axis).var() for axis in (0, 1))
-    if max(across, down) > max(10 * min(across, down), ranks.var() / 2):
+    ranks = pd.Series(values.ravel()).rank()
+    ranked = pd.DataFrame(ranks.to_numpy().reshape(values.shape))
+    across, down = (ranked.mean(axis=axis).var() for axis in (0, 1))
+    if max(across, down) > max(5 * min(across, down), ranks.var() / 2):
         return "columns" if across > down else "rows"
     return None
 
 
 def _match_sheet(
-    sheet: LoadedTable,
-    source: LoadedTable | StudyFile,
-    features_in: Orientation,
-    id_column: int | None,
-    facts: list[str],
-) -> tuple[StudyFile, Orientation, int | None]:
-    """The sheet, where the source has its features, and its column of ids, from shared ids."""
-    name = source.name if isinstance(source, StudyFile) else source.source
-    offers = _possible_ids(source, features_in, id_column, facts)
-    # A sheet saved with R's row numbers has its real ids in a named column.
-    places = sorted(range(min(sheet.width, 200)), key=lambda at: not sheet.names[at])
-    ids = {at: distinct_keys(sheet.labels(at)) for at in places}
-    # A column with a role and with repeats, such as the subjects, does not name the samples.
-    taken = names_within(facts)
-    ids = {
-        at: keys
-        for at, keys in ids.items()
-        if 3 * len(keys) > len(sheet)
-        and (len(keys) == len(sheet) or plain_name(sheet.names[at]) not in taken)
+    file: StudyFile, sheet: LoadedTable, at: int | None, reading: Reading
+) -> int | None:
+    """Find the orientation and the sheet's rows from shared ids. Returns the column of row names."""
+    table, offers = file.table, dict[tuple[Orientation, int | None], Ids]()
+    if file.samples is not None:
+        offers["columns", None] = Ids(file.samples)
+    elif file.features_in != "rows":
+        usual = sorted({0, find_id_column(table, reading.facts) or 0}, reverse=True)
+        offers = {("columns", k): Ids(table.labels(k)) for k in (usual if at is None else [at])}
+    if file.features_in != "columns":
+        offers["rows", at] = Ids(
+            [None, *table.names[1:]] if table.share_of_numbers()[0] <= 0.5 else table.names
+        )
+    # Text comes before numbers, since a sheet saved by R also has row numbers.
+    shares, taken = sheet.share_of_numbers(), names_within(reading.facts)
+    lists = {}
+    for k in sorted(
+        range(min(sheet.width, 200)), key=lambda k: (shares[k] == 1, not sheet.names[k])
+    ):
+        ids = sheet.labels(k)
+        # A column with a role and with repeats, such as the subjects, does not name the samples.
+        if ids.is_unique or (3 * ids.nunique() > len(ids) and plain_name(ids.name) not in taken):
+            lists[k] = Ids(ids)
+    scores = {
+        (k, way): ids.likeness(own) for k, ids in lists.items() for way, own in offers.items()
     }
-    ids[_HEADER] = distinct_keys(sheet.names[1:])
-    scores = {(at, way): likeness(ids[at], keys) for at in ids for way, keys in offers.items()}
-    best = max(scores.values())
+    loosely = max(scores.values(), default=0) < 1
+
+    def find(k: int, way: tuple[Orientation, int | None], loosely: bool) -> np.ndarray:
+        ids = offers[way]
+        if loosely and file.usual_samples is not None:  # the tool's choice of Intensity, LFQ, ...
+            ids = Ids(pd.Series(table.names).where(file.usual_samples, None))
+        return max(offers[way].find_in(lists[k], False), ids.find_in(lists[k], loosely), key=_hits)
+
+    if max(scores.values(), default=0) < 0.3:
+        for k, way in scores:
+            hits = _hits(find(k, way, True))
+            scores[k, way] = hits / (len(sheet) + len(offers[way].keys) - hits)
+    best = max(scores.values(), default=0)
     winners = [choice for choice, score in scores.items() if score == best]
+    if best == 0 and file.lacks_header:
+        raise _no_header(file)
     if best == 0:
-        listed = sheet.labels(find_id_column(sheet) or 0).dropna().unique()
+        has = [name_some(ids.written[-3:].to_pylist()) for ids in offers.values()]
         raise InputError(
-            f"{sheet.source} and {name} have no sample id in common. The sheet has "
-            f"{name_some(listed, 3) or 'none'}; the table needs the same ids in its first column "
-            "or its header."
+            f"{sheet.source} and {file.name} have no sample id in common. The sheet has "
+            f"{name_some(sheet.labels(find_id_column(sheet) or 0).dropna().unique(), 3)}; the "
+            f"table has {' and '.join(has)}. Give the samples the same ids in both."
         )
     if len({way for _, (way, _) in winners}) > 1:
         raise InputError(
-            f"The sheet's ids match both the rows and the columns of {name}. "
-            "Say where the features are, with --features-in rows or --features-in columns."
+            f"The sheet's ids match both the rows and the columns of {file.name}. {_SAY_WHICH}"
         )
-
-    def has_text(at: int) -> bool:
-        return at != _HEADER and sheet.select([at]).share_of_numbers()[0] < 1
-
-    at, (way, id_column) = max(winners, key=lambda choice: has_text(choice[0]))
-    if at == _HEADER:
-        return StudyFile(pd.Index(sheet.names[1:]), sheet.turned(0)), way, id_column
-    return _named_by(sheet.take(sheet.labels(at).notna().to_numpy()), at), way, id_column
-
-
-def _possible_ids(
-    source: LoadedTable | StudyFile,
-    features_in: Orientation,
-    id_column: int | None,
-    facts: list[str],
-) -> dict[tuple[Orientation, int | None], pa.Array]:
-    """What the samples would be called, for each orientation and column of row names."""
-    if isinstance(source, StudyFile):
-        return {("columns", None): distinct_keys(source.samples)}
-    offers: dict[tuple[Orientation, int | None], pa.Array] = {}
-    if features_in != "rows":
-        usual = sorted({0, find_id_column(source, facts) or 0}, reverse=True)
-        for at in usual if id_column is None else [id_column]:
-            offers["columns", at] = distinct_keys(source.labels(at))
-    if features_in != "columns":
-        offers["rows", id_column] = distinct_keys(source.names[1:])
-    return offers
+    k, way = winners[0]
+    refuse_repeats(pd.Index(sheet.labels(k).dropna()), "sample", sheet.source)
+    file.features_in, file.listed, file.sheet_column = way[0], find(k, way, loosely), k
+    found = file.listed >= 0
+    own, theirs = offers[way].written.filter(found), lists[k].written.take(file.listed[found])
+    if len(other := np.flatnonzero(own.to_numpy(False) != theirs.to_numpy(False))):
+        own_id, their_id = own[other[0]].as_py(), theirs[other[0]].as_py()
+        reading.notes.append(f"Ids were matched as {own_id!r} is to {their_id!r} in the sheet.")
+    again = own.filter(pd.Index(theirs).duplicated(keep=False)).unique().to_pylist()
+    if len(again) > 1 and not all(name.upper().startswith("TCGA") for name in again):
+        raise InputError(
+            f"{name_some(again, 4)} in {file.name} match the same rows of {sheet.source}. "
+            "Give the sheet the table's ids in full."
+        )
+    return way[1]
 
 
-def _named_by(table: LoadedTable, position: int) -> StudyFile:
-    ids, notes = table.labels(position), []
-    if len(ids) > 1 and pd.isna(ids.iloc[0]) and not (table.head(1).share_of_numbers() > 0).any():
-        notes.append(f"The row under the header of {table.source} was taken for units.")
-        table, ids = table.take(np.arange(1, len(table))), ids.iloc[1:]
+def _hits(found: np.ndarray) -> int:
+    return len(np.unique(found[found >= 0]))
+
+
+def _name_rows(file: StudyFile, at: int | None, reading: Reading) -> None:
+    table = file.table
+    at = find_id_column(table, [*reading.facts, *reading.features]) if at is None else at
+    if at is None:
+        return
+    ids = table.labels(at)
+    if not columns.SAMPLE_ID.fullmatch(plain_name(ids.name)):
+        reading.notes.append(f"The column {ids.name!r} of {file.name} names the samples.")
+    if len(ids) > 1 and pd.isna(ids.iloc[0]) and not (table.take([0]).kinds == NUMBER).any():
+        reading.notes.append(f"The row under the header of {file.name} was taken for units.")
+        table, ids = table.take(slice(1, None)), ids.iloc[1:]
+        file.listed = None if file.listed is None else file.listed[1:]
     if ids.isna().any():
         raise InputError(
-            f"{table.source}, {table.rows.name or 'row'} {ids.index[ids.isna()][0]}: there is no "
+            f"{file.name}, {table.rows.name or 'row'} {ids.index[ids.isna()][0]}: there is no "
             f"sample id in the column {ids.name!r}. Add one, or remove the row."
         )
-    samples = pd.Index(ids.to_numpy(object), name=ids.name or None)
-    return StudyFile(samples, table.without(position), notes=notes)
+    file.samples = pd.Index(ids.to_numpy(object), name=ids.name or None)
+    file.table = table.without(at)
 
 
-def _samples_in_rows(table: LoadedTable, id_column: int | None, named: Sequence[str]) -> StudyFile:
-    if id_column is None:
-        id_column = find_id_column(table, named)
-    if id_column is None:
-        # Masses and wavelengths can name features, but those come in order.
-        header = pd.to_numeric(pd.Index(table.names[:20]), errors="coerce")
-        in_order = header.is_monotonic_increasing or header.is_monotonic_decreasing
-        if header.notna().all() and (header % 1 != 0).any() and not in_order:
-            raise InputError(f"{table.source} starts with values. Add a row of column names.")
-        return StudyFile(None, table)
-    part = _named_by(table, id_column)
-    if not columns.SAMPLE_ID.fullmatch(plain_name(name := table.names[id_column])):
-        part.notes.append(f"The column {name!r} of {part.name} names the samples.")
-    return part
-
-
-def _samples_in_columns(
-    table: LoadedTable, id_column: int | None, named: Sequence[str]
-) -> StudyFile:
-    """Turn a table with features in rows. Rows that the user named stay text."""
-    shares = table.take(np.arange(0, len(table), max(1, len(table) // 500))).share_of_numbers()
-    if id_column is None:
-        id_column = _feature_column(table, shares)
-    features, header = table.labels(id_column), pd.Index(table.names)
-    wanted = names_within(named)
+def _turn(file: StudyFile, at: int | None, reading: Reading) -> None:
+    """The sheet says which columns are samples; failing that the tool, or else the values do."""
+    table, header = file.table, pd.Index(file.table.names, dtype=object)
+    is_text, first = table.share_of_numbers() <= 0.5, plain_name(header[0])
+    if at is None:
+        # The first column, unless it holds row numbers or a sample's values and another has text.
+        named = (
+            file.usual_samples is not None or columns.FEATURE_ID.fullmatch(first) or first == "id"
+        )
+        at = 0 if named else int(is_text.argmax())
+        if not (named or is_text.any()) and first and stems(header).nunique() == 1:
+            raise InputError(f"{file.name} has no column of feature names. Add one.")
+    plain = header.map(plain_name)
+    is_sample = ~is_text & (header != "") & ~plain.str.fullmatch(columns.FEATURE_FACT.pattern)
+    if file.usual_samples is not None:
+        is_sample &= file.usual_samples
+    if file.listed is not None:
+        # A column that is named like the listed ones is a sample that the sheet lacks.
+        listed = file.listed >= 0
+        alike = stems(header).isin(stems(header[listed])) | header.str.startswith("TCGA")
+        is_sample = listed | (is_sample & alike)
+    is_sample &= ~plain.isin(names_within(reading.exclude))
+    is_sample[at] = False
+    reading.notes.append(f"{file.name} has its features in rows and its samples in columns.")
+    if skipped := [name for name in header[~is_sample] if name and name != header[at]]:
+        reading.notes.append(f"Columns that were not used as samples: {name_some(skipped, 20)}.")
+    if file.listed is None and (odd := outside_the_series(header[is_sample])):
+        reading.warnings.append(
+            f"These columns were used as samples, but may describe the features: {name_some(odd)}. "
+            "If so, leave them out with --exclude."
+        )
+    features = table.labels(at)
     has_name = features.notna().to_numpy()
-    is_fact = features.fillna("").map(plain_name).isin({*wanted, *columns.STUDY_NAMES}).to_numpy()
-    is_fact, is_feature = has_name & is_fact, has_name & ~is_fact
-    body = table if is_feature.all() else table.take(is_feature)
-    is_sample = ~(shares <= 0.5) | (body.head(50).share_of_numbers() > 0.5)
-    is_sample &= [not columns.FEATURE_FACT.fullmatch(plain_name(name)) for name in header]
-    is_sample[:id_column] &= header[:id_column] != ""
-    is_sample[id_column] = False
-    notes = [f"{table.source} has its features in rows and its samples in columns."]
-    if skipped := [name for name in header[~is_sample] if name and name != features.name]:
-        notes.append(f"Columns that describe the features were not used: {name_some(skipped)}.")
+    if not (has_name.any() and is_sample.any()):
+        raise InputError(f"{file.name} needs feature names in {features.name!r}, and samples.")
     if not has_name.all():
-        notes.append(f"Rows without a feature name were dropped: {(~has_name).sum():,}.")
-    if not is_feature.any():
-        raise InputError(f"{table.source} has no feature names in the column {features.name!r}.")
-    names = pd.Index(features[is_feature].tolist())
-    refuse_repeats(names, "feature", table.source)
-    values, limits = body.select(is_sample).to_measurements(1)
-    matrix = pd.DataFrame(values.T, columns=names, copy=False)
-    facts = table.select([id_column, *np.flatnonzero(is_sample)]).take(is_fact).turned(0)
-    return StudyFile(header[is_sample], facts, matrix, notes, limits)
-
-
-def _feature_column(table: LoadedTable, shares: np.ndarray) -> int:
-    """The first column, unless it holds row numbers or a sample's values and another has text."""
-    first = plain_name(table.names[0])
-    if not shares[0] > 0.5 or columns.FEATURE_ID.fullmatch(first) or first == "id":
-        return 0
-    if (shares <= 0.5).any():
-        return int((shares <= 0.5).argmax())
-    if first and len({re.sub(r"\d+", "", name) for name in table.names}) == 1:
-        raise InputError(f"{table.source} has no column of feature names. Add one.")
-    return 0
+        reading.notes.append(f"Rows without a feature name were dropped: {(~has_name).sum():,}.")
+    file.samples, file.unused = header[is_sample], tuple(skipped)
+    file.table = table.take(has_name).select(is_sample).turned(features[has_name].tolist())
+    file.listed = None if file.listed is None else file.listed[is_sample]

@@ -1,8 +1,9 @@
 """`read_studies`: tables from one or more studies, to what `FactorRegression` takes."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
 from os import PathLike
 from typing import Any, Literal
 
@@ -11,12 +12,12 @@ import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
-from factorloom.io.studies.columns import find_columns, plain_name
-from factorloom.io.studies.dates import dates_spelled_alike
-from factorloom.io.studies.files import StudyFile, load_sheet, load_studies
-from factorloom.io.studies.joining import Joined, as_text, join_sheet, respell, stack
+from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
+from factorloom.io.studies.files import load_sheet, load_studies
+from factorloom.io.studies.joining import Joined, add_sheet, as_text, respell, split, stack
 from factorloom.io.studies.limits import Limits, censor, declared_limits
-from factorloom.io.studies.orientation import Orientation, find_samples
+from factorloom.io.studies.options import Orientation, Reading
+from factorloom.io.studies.orientation import find_samples
 from factorloom.io.studies.screening import screen
 from factorloom.io.studies.views import are_assays, name_as_fitted, side_by_side, views_by_prefix
 
@@ -57,25 +58,6 @@ class StudyData:
         return None if self.limits is None else self.X.le(self.limits.reindex(self.X.columns))
 
 
-@dataclass(frozen=True)
-class _Roles:
-    """The columns that are no features as the user said. The first two hold at most one."""
-
-    study: list[str]
-    subject: list[str]
-    covariates: list[str]
-    outcomes: list[str]
-    exclude: list[str]
-
-    @property
-    def claimed(self) -> list[str]:
-        return [*self.study, *self.subject, *self.covariates, *self.outcomes]
-
-    @property
-    def kept_out(self) -> set[str]:
-        return {*self.claimed, *self.exclude}
-
-
 def read_studies(
     tables: Any,
     *,
@@ -94,6 +76,14 @@ def read_studies(
     drop_incomplete: bool = False,
     layer: str | None = None,
     log: bool = False,
+    long: Names = (),
+    values: str | None = None,
+    duplicates: Literal["sum", "mean", "first"] | None = None,
+    missing: Names = (),
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: Literal[",", "."] | None = None,
+    date_format: str | None = None,
 ) -> StudyData:
     """Read samples-by-features data from one or more studies.
 
@@ -138,63 +128,102 @@ def read_studies(
         The AnnData layer to use instead of `X`.
     log
         Take log(1 + x), as counts and concentrations need.
+    long
+        The columns of samples, features and values in a table with a row for each value.
+    values
+        The measurement to use, where each file is one sample or a known tool writes several.
+    duplicates
+        How to merge features of one name. By default they are refused.
+    missing
+        Further words or numbers that stand for a missing value.
+    encoding, delimiter, decimal, date_format
+        How text files are written, where that is not recognised.
     """
-    roles = _Roles(*map(_listed, (study or None, subject, covariates, outcomes, exclude)))
-    loaded = load_studies(tables, layer)
-    listing = None if samples is None else load_sheet(samples)
-    parts, sheet = find_samples(
-        loaded, listing, id_column, features_in, roles.claimed, _listed(features), views
-    )
+    for option, given, allowed in (
+        ("features_in", features_in, ("auto", "rows", "columns")),
+        ("duplicates", duplicates or "sum", ("sum", "mean", "first")),
+        ("decimal", decimal or ".", (".", ",")),
+    ):
+        if given not in allowed:
+            raise InputError(f"{option} is one of {name_some(allowed)}, not {given!r}.")
+    if len(delimiter := (delimiter or "").replace("\\t", "\t")) > 1 or not delimiter.isascii():
+        raise InputError(f"The delimiter is one plain character, not {delimiter!r}.")
+    typed = {
+        "--study": study or None,
+        "--subject": subject,
+        "--covariates": covariates,
+        "the outcome": outcomes,
+    }
+    reading = Reading(
+        [name for names in typed.values() for name in _listed(names)],
+        _listed(features), _listed(exclude), id_column, features_in, _listed(long), values,
+        duplicates, [word.strip() for words in _listed(missing) for word in words.split(",")],
+        views, drop_incomplete, layer, encoding, delimiter, decimal,
+    )  # fmt: skip
+    notes, warnings = reading.notes, reading.warnings
+    named = load_studies(tables, reading)
+    files = list(named.values())
+    sheet = None if samples is None else load_sheet(samples, named, reading)
+    find_samples(named, sheet, reading)
     fitted = features.map(str) if isinstance(features, pd.Index) else None
-    if fitted is not None:
-        for name, part in zip(loaded, parts, strict=True):
-            name_as_fitted(part, name, fitted)
-    respell(parts, () if fitted is None else fitted)
-    order = list(dict.fromkeys(name for part in parts for name in part.columns))
-    notes, warnings = [note for part in parts for note in part.notes], list[str]()
-    known = list(dict.fromkeys([*(sheet.columns if sheet else ()), *order]))
-    roles = _find_roles(roles, known, [*parts, *([sheet] if sheet else [])])
+    for name, file in named.items() if fitted is not None else ():
+        name_as_fitted(file, name, fitted, notes)
+    respell(files, () if fitted is None else fitted, notes)
+
+    order = list(dict.fromkeys(name for file in files for name in file.columns))
+    listed = [] if sheet is None else sheet.without(files[0].sheet_column).names
+    known = list(dict.fromkeys([*listed, *order]))
+    roles = _find_roles(typed, known)
+    lost = [name for file in files for name in (*file.unused, getattr(file.samples, "name", ""))]
+    excluded = find_columns(
+        reading.exclude, [*dict.fromkeys([*filter(None, lost), *known])], "--exclude"
+    )
+    kept_out = set(excluded).union(*roles)
     chosen = None if fitted is None else set(fitted)
     if chosen is None and features is not None:
         chosen = set(find_columns(features, order, "--features"))
-    candidates = (set(order) if fitted is None else set(fitted)) - roles.kept_out
-    assays = are_assays(parts, candidates, views)
+    assays = are_assays(files, set(order if fitted is None else fitted) - kept_out, views)
     if study is None:
-        roles = _seek_study(roles, known, notes, in_one_table=assays or len(parts) == 1)
+        roles[0] = _seek_study(known, kept_out, notes, assays or len(files) == 1)
+    claimed = [name for names in roles for name in names]
+    # What the sheet lists about the samples is no feature, even if the table repeats it.
+    kept_out = kept_out.union(claimed, listed if chosen is None else ())
 
-    kept_out = roles.kept_out
-    if assays:
-        named = dict(zip(loaded, parts, strict=True))
-        joined = _join_assays(named, sheet, roles, chosen, notes, warnings)
-    else:
-        joined = stack(parts, list(loaded), kept_out, chosen, notes)
-    X, facts, source = joined.X, joined.facts, joined.source
+    parts = {name: split(file, name, kept_out, chosen, reading) for name, file in named.items()}
+    for file, part in zip(files, parts.values(), strict=True):
+        refuse_repeats(pd.Index([n for n in file.columns if n in claimed]), "column", file.name)
+        if sheet is not None:
+            add_sheet(part, sheet.without(file.sheet_column), claimed)
     if sheet is not None:
-        facts = join_sheet(facts, sheet, roles.claimed, drop_incomplete, notes)
-    labels = [*roles.study, *roles.subject]
-    coded = find_columns(categorical, roles.covariates, "--categorical, among the covariates")
-    needed = _typed_columns(facts, [*labels, *roles.covariates], [*labels, *coded])
-    needed = _complete_rows(needed, drop_incomplete, notes)
-    if len(needed) < len(X):
-        X, facts, source = (rows.loc[needed.index] for rows in (X, facts, source))
-    for name in needed.select_dtypes(exclude="number"):
-        if needed[name].dtype.kind == "M":
-            notes.append(
-                f"The column {name!r} holds dates, from {needed[name].min():%Y-%m-%d} to "
-                f"{needed[name].max():%Y-%m-%d}, and its effect is a trend by the day. Dates that "
-                "are batches need --categorical in the fit."
-            )
-        else:
-            needed[name] = columns.one_spelling(needed[name], notes, warnings)
-    if chosen is None and not assays:
-        X, facts = _set_aside(X, facts, order, kept_out, notes, warnings)
+        used = np.concatenate([file.listed for file in files if file.listed is not None])
+        ids = sheet.labels(files[0].sheet_column)
+        if len(unused := ids[~np.isin(np.arange(len(ids)), used)].dropna()):
+            notes.append(f"Samples in {sheet.source} that have no data: {name_some(unused)}.")
+    # Each assay is screened alone, as its names and values are unlike the others'.
+    groups = list(parts.values()) if assays else [stack(list(parts.values()), files, notes)]
+    for group in groups if chosen is None else ():
+        _set_aside(group, set(order) - kept_out, reading)
+    joined = side_by_side(parts, claimed, notes) if assays else groups[0]
+
+    labels = [*roles[0], *roles[1]]
+    coded = [*labels, *find_columns(categorical, roles[2], "--categorical, among the covariates")]
+    needed = {
+        name: columns.batches(joined.facts[name], date_format)
+        if name in coded
+        else columns.typed(joined.facts[[name]], date_format=date_format)
+        for name in (*labels, *roles[2])
+    }
+    design = _complete_rows(pd.DataFrame(needed, joined.facts.index), reading)
+    X, facts, source = joined.X, joined.facts, joined.source
+    if len(design) < len(X):
+        X, facts, source = (rows.loc[design.index] for rows in (X, facts, source))
     if X.shape[1] == 0:
         raise InputError(
-            f"{parts[0].name} has no column of numbers to use as a feature. "
+            f"{files[0].name} has no column of numbers to use as a feature. "
             f"Its columns are: {name_some(order) or 'none'}."
         )
     if not assays and views is not False:
-        joined.views = views_by_prefix(X.columns, bool(views), notes)
+        joined.views = views_by_prefix(X.columns, views or files[0].has_views, notes)
     if views and joined.views is None and fitted is None:
         raise InputError(
             "--views needs a table for each assay with the same sample ids, or the assay in front "
@@ -204,17 +233,17 @@ def read_studies(
     X, found = censor(X, joined.limits, declared, notes, warnings)
     if log:
         X, found = _logged(X), None if found is None else _logged(found.to_frame().T).iloc[0]
-    groups = source if len(parts) > 1 and not assays else None
+    results = {name: columns.typed(facts[[name]], outcome=True) for name in roles[3]}
     return StudyData(
         X,
-        needed[roles.study[0]] if roles.study else groups,
-        needed[roles.covariates] if roles.covariates else None,
-        _typed_columns(facts, roles.outcomes, (), outcome=True) if roles.outcomes else None,
-        facts.drop(columns=roles.claimed),
+        design[roles[0][0]] if roles[0] else source if len(files) > 1 and not assays else None,
+        design[roles[2]] if roles[2] else None,
+        pd.DataFrame(results) if results else None,
+        facts.drop(columns=claimed),
         source,
-        notes,
+        list(dict.fromkeys(notes)),
         warnings,
-        needed[roles.subject[0]] if roles.subject else None,
+        design[roles[1][0]] if roles[1] else None,
         joined.views,
         found,
     )
@@ -223,108 +252,72 @@ def read_studies(
 def _listed(names: Names | None) -> list[str]:
     if names is None:
         return []
-    return [names] if isinstance(names, str) else [str(name) for name in names]
+    return [str(name) for name in ([names] if np.isscalar(names) else names)]
 
 
-def _find_roles(typed: _Roles, known: list[str], files: list[StudyFile]) -> _Roles:
+def _find_roles(typed: dict[str, Any], known: list[str]) -> list[list[str]]:
     """The columns as the tables spell them, from the names, lists and ranges that were typed."""
-    ids = {file.samples.name for file in files if file.samples is not None} - {None, *known}
-    roles = _Roles(
-        find_columns(typed.study, known, "--study"),
-        find_columns(typed.subject, known, "--subject"),
-        find_columns(typed.covariates, known, "--covariates"),
-        find_columns(typed.outcomes, known, "the outcome"),
-        find_columns(typed.exclude, [*ids, *known], "--exclude"),
-    )
-    for option, names in (("--study", roles.study), ("--subject", roles.subject)):
+    roles = [find_columns(_listed(names), known, option) for option, names in typed.items()]
+    for option, names in zip(("--study", "--subject"), roles, strict=False):
         if len(names) > 1:
             raise InputError(f"{option} takes one column, not {name_some(names)}.")
-    if twice := [name for name, times in Counter(roles.claimed).items() if times > 1]:
+    if twice := [name for name, times in Counter(chain(*roles)).items() if times > 1]:
         raise InputError(f"The column {twice[0]!r} is given two roles. Keep one of them.")
     return roles
 
 
-def _seek_study(roles: _Roles, known: list[str], notes: list[str], in_one_table: bool) -> _Roles:
-    taken = roles.kept_out
+def _seek_study(known: list[str], taken: set[str], notes: list[str], alone: bool) -> list[str]:
     free = {plain_name(name): name for name in known if name not in taken}
-    usual = columns.STUDY_NAMES if in_one_table else ("study",)
-    if found := next((free[name] for name in usual if name in free), None):
-        notes.append(f"The column {found!r} gives the studies. Name another with --study.")
-        return replace(roles, study=[found])
-    return roles
+    found = [free[name] for name in (columns.STUDY_NAMES if alone else ["study"]) if name in free]
+    if found:
+        notes.append(f"The column {found[0]!r} gives the studies. Name another with --study.")
+    return found[:1]
 
 
-def _join_assays(
-    parts: dict[str, StudyFile],
-    sheet: StudyFile | None,
-    roles: _Roles,
-    chosen: set[str] | None,
-    notes: list[str],
-    warnings: list[str],
-) -> Joined:
-    """Each assay is screened alone, as its names and values are unlike the others'."""
-    kept_out = roles.kept_out.union(sheet.columns if sheet and chosen is None else ())
-    assays = {}
-    for name, part in parts.items():
-        assays[name] = own = stack([part], [name], kept_out, chosen, notes)
-        if chosen is None:
-            own.X, own.facts = _set_aside(own.X, own.facts, part.columns, kept_out, notes, warnings)
-    return side_by_side(assays, roles.claimed, notes)
-
-
-def _set_aside(
-    X: pd.DataFrame,
-    facts: pd.DataFrame,
-    order: list[str],
-    named: set[str],
-    notes: list[str],
-    warnings: list[str],
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    if text := [name for name in facts.columns.intersection(order) if name and name not in named]:
-        notes.append(f"Columns that were not used as features: {name_some(text, 20)}.")
-    aside, doubtful = screen(X, order)
-    # What the sheet lists about the samples is no feature, even if the table repeats it.
-    aside += [name for name in X.columns.intersection(facts.columns) if name not in aside]
+def _set_aside(own: Joined, unclaimed: set[str], reading: Reading) -> None:
+    if text := [name for name in own.facts if name and name in unclaimed]:
+        reading.notes.append(f"Columns that were not used as features: {name_some(text, 20)}.")
+    aside, doubtful = screen(own.X) if own.X.size else ([], [])
+    # A column of numbers in one study may be text in another.
+    aside += [name for name in own.X.columns.intersection(own.facts.columns) if name not in aside]
     if shown := [name for name in aside if name]:
-        notes.append(
+        reading.notes.append(
             "Columns of numbers that look like ids, outcomes or other facts about the samples were "
             f"not used as features: {name_some(shown, 50)}. To choose yourself, use --features."
         )
     if doubtful := [name for name in doubtful if name not in aside]:
-        warnings.append(
+        reading.warnings.append(
             f"These columns were used as features, but may be something else: "
             f"{name_some(doubtful, 20)}. If so, leave them out with --exclude."
         )
-    if not aside:
-        return X, facts
-    moved = as_text(X[[name for name in shown if name not in facts]])
-    return X.drop(columns=aside), pd.concat([facts, moved], axis=1)
+    if aside:
+        moved = as_text(own.X[[name for name in shown if name not in own.facts]])
+        own.X, own.facts = own.X.drop(columns=aside), pd.concat([own.facts, moved], axis=1)
 
 
-def _complete_rows(needed: pd.DataFrame, drop_incomplete: bool, notes: list[str]) -> pd.DataFrame:
-    for name in needed.columns[needed.isna().any()]:
-        lacking = name_some(needed.index[needed[name].isna()])
-        if needed[name].isna().all():
+def _complete_rows(design: pd.DataFrame, reading: Reading) -> pd.DataFrame:
+    """The samples that have every fact, with one spelling for each label."""
+    for name in design.columns[design.isna().any()]:
+        lacking = name_some(design.index[design[name].isna()])
+        if design[name].isna().all():
             raise InputError(f"The column {name!r} is empty.")
-        if not drop_incomplete:
+        if not reading.drop_incomplete:
             raise InputError(
                 f"The column {name!r} has no value for the samples {lacking}. "
                 "Fill it in, or drop such samples with --drop-incomplete."
             )
-        notes.append(f"Samples without a value of {name!r} were dropped: {lacking}.")
-    return needed.dropna()
-
-
-def _typed_columns(
-    facts: pd.DataFrame, names: list[str], coded: Sequence[str], *, outcome: bool = False
-) -> pd.DataFrame:
-    typed = {
-        name: dates_spelled_alike(columns.labels(facts[name]))
-        if name in coded
-        else columns.typed(facts[[name]], outcome=outcome)
-        for name in names
-    }
-    return pd.DataFrame(typed, index=facts.index)
+        reading.notes.append(f"Samples without a value of {name!r} were dropped: {lacking}.")
+    design = design.dropna().copy()
+    for name, column in design.select_dtypes(exclude="number").items():
+        if column.dtype.kind == "M":
+            reading.notes.append(
+                f"The column {name!r} holds dates, from {column.min():%Y-%m-%d} to "
+                f"{column.max():%Y-%m-%d}, and its effect is a trend by the day. Dates that are "
+                "batches need --categorical in the fit."
+            )
+        else:
+            design[name] = columns.one_spelling(column, reading.notes, reading.warnings)
+    return design
 
 
 def _logged(X: pd.DataFrame) -> pd.DataFrame:

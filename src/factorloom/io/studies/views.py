@@ -9,9 +9,10 @@ import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import SAMPLE_FACT, plain_name
-from factorloom.io.studies.files import StudyFile, check_size
 from factorloom.io.studies.ids import id_keys
-from factorloom.io.studies.joining import Joined, refuse_differences
+from factorloom.io.studies.joining import Joined, refuse_differences, rename
+from factorloom.io.studies.options import StudyFile
+from factorloom.io.studies.shapes import check_size
 
 UNSETTLED = (
     "The tables may be assays of the same samples, or separate studies. "
@@ -40,7 +41,7 @@ def are_assays(parts: list[StudyFile], features: set[str], views: bool | None) -
         # Only the user can vouch for the rows' order.
         return bool(views) and len({(len(p.table), p.samples is None) for p in parts}) == 1
     ids = [id_keys(part.samples).to_pylist() for part in parts]
-    samples = _shares_in_others(ids)
+    samples = _shares_in_others(_keys([(part.samples, part.listed) for part in parts]))
     if views or max(samples) <= 0.5:
         return bool(views) and max(samples) > 0
     features = {name for name in features if not SAMPLE_FACT.fullmatch(plain_name(name))}
@@ -53,6 +54,21 @@ def are_assays(parts: list[StudyFile], features: set[str], views: bool | None) -
     if by_chance or min(shared) > 1 / 3 or min(samples) == 0:
         raise InputError(UNSETTLED)
     return True
+
+
+def _keys(tables: Sequence[tuple[pd.Index, np.ndarray | None]]) -> list[pd.Index]:
+    """What the same sample has in every assay: its row in the sheet, or else its id.
+
+    TCGA's barcodes go on to name the aliquot, which is another for each assay.
+    """
+    loose = [pd.Index(id_keys(ids).to_pylist(), dtype=object) for ids, _ in tables]
+    options = (
+        [None if rows is None else pd.Index(np.where(rows < 0, ids, rows)) for ids, rows in tables],
+        [own.str.replace(r"^(tcga\.\w+\.\w+\.\d\d).*", r"\1", regex=True) for own in loose],
+        loose,
+        [ids for ids, _ in tables],
+    )
+    return next(keys for keys in options if all(own is not None and own.is_unique for own in keys))
 
 
 def _shares_in_others(labels: Sequence[Collection[str]]) -> list[float]:
@@ -69,9 +85,7 @@ def _count_up(ids: list[str], stem: str) -> bool:
 def side_by_side(assays: dict[str, Joined], claimed: list[str], notes: list[str]) -> Joined:
     """One row for each sample, under the id that it had first."""
     tables = list(assays.values())
-    keys = [pd.Index(id_keys(table.X.index)) for table in tables]
-    if not all(own.is_unique for own in keys):
-        keys = [table.X.index for table in tables]
+    keys = _keys([(table.X.index, table.listed) for table in tables])
     first = pd.concat(pd.Series(t.X.index, own) for t, own in zip(tables, keys, strict=True))
     first = first[~first.index.duplicated()]
     ids, widths = pd.Index(first, name="sample"), [table.X.shape[1] for table in tables]
@@ -91,13 +105,13 @@ def side_by_side(assays: dict[str, Joined], claimed: list[str], notes: list[str]
         "samples. If they are separate studies, add --no-views."
     )
     X, views = pd.concat(blocks, axis=1), np.repeat(np.array(list(assays), object), widths)
-    limits = np.concatenate([table.limits.reindex(table.X.columns) for table in tables])
+    limits = np.concatenate([t.limits.groupby(level=0).max().reindex(t.X.columns) for t in tables])
     if not X.columns.is_unique:
         X.columns = pd.Index(views + ":" + X.columns.to_numpy(object), dtype=str)
         notes.append("The assays share feature names, so each now starts with its assay's name.")
     source = pd.Series("+".join(assays), ids, name="study")
     by_feature = pd.Series(views, X.columns, name="view") if len(set(views)) > 1 else None
-    return Joined(X, facts, source, pd.Series(limits, X.columns), by_feature)
+    return Joined(X, facts, source, pd.Series(limits, X.columns), views=by_feature)
 
 
 def prefixes(features: Collection[str]) -> list[str]:
@@ -119,7 +133,7 @@ def views_by_prefix(features: pd.Index, asked: bool, notes: list[str]) -> pd.Ser
     return views
 
 
-def name_as_fitted(part: StudyFile, name: str, fitted: pd.Index) -> None:
+def name_as_fitted(part: StudyFile, name: str, fitted: pd.Index, notes: list[str]) -> None:
     """Put the assay in front of a table's features, where a model has them as `mrna:TP53`."""
     if not all(":" in feature for feature in fitted) or fitted.isin(part.columns).any():
         return
@@ -144,5 +158,5 @@ def name_as_fitted(part: StudyFile, name: str, fitted: pd.Index) -> None:
             f"{part.name} may be any of the model's assays {name_some([view, *others])}. "
             "Name the table after its assay."
         )
-    part.rename([known[view].get(column.casefold(), column) for column in part.columns])
-    part.notes.append(f"{part.name} was read as the model's assay {view!r}.")
+    rename(part, [known[view].get(column.casefold(), column) for column in part.columns])
+    notes.append(f"{part.name} was read as the model's assay {view!r}.")

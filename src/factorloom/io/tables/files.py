@@ -28,7 +28,8 @@ import python_calamine
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.tables import layout
-from factorloom.io.tables.numbers import DecimalMark, find_decimal_mark, tidy_text
+from factorloom.io.tables.numbers import DecimalMark, find_decimal_mark
+from factorloom.io.tables.text import tidy_text
 
 BATCH_ROWS = 1 << 20
 MOST_COLUMNS = 2_000_000
@@ -67,6 +68,7 @@ class Table(ABC):
     expected_rows: int | None = None  # for a progress bar: exact, or judged from the size
     n_index = 0  # how many leading columns are a DataFrame's index
     encoding: str | None = None
+    preamble: Sequence[layout.Row] = ()  # the rows above the header
     lacks_header = False  # whether what was taken for the header looks like a row of values
     further_headers = 0  # how many rows of words, such as units, stand above columns of numbers
 
@@ -91,9 +93,15 @@ class WrittenTable(Table):
 
     def _lay_out(self, numbered: Sequence[tuple[int, layout.Row]], delimiter: str) -> None:
         rows = [row for _, row in numbered]
-        position, self.names = _header(rows, self.name)
-        self._numbered, self._start = numbered, position + 1
-        self.decimal_mark = _decimal_mark(rows[position + 1 :], delimiter)
+        width = layout.usual_width(rows)
+        if (position := layout.find_header(rows, width)) is None:
+            raise InputError(f"{self.name} is empty.")
+        if width > MOST_COLUMNS:
+            raise InputError(f"{self.name} has {width:,} columns; the limit is {MOST_COLUMNS:,}.")
+        self.names = tidy_text(pa.array(layout.column_names(rows, position, width))).to_pylist()
+        self._numbered, self._start, self.preamble = numbered, position + 1, rows[:position]
+        fields = islice(chain.from_iterable(row[:2000] for row in rows[position + 1 :]), 20_000)
+        self.decimal_mark = find_decimal_mark(pa.array(fields, pa.string()), delimiter)
         self.lacks_header = layout.is_like_body(rows[position], rows[position + 1 :])
         self.further_headers = layout.further_headers(rows[position + 1 :])
 
@@ -119,7 +127,7 @@ class TextTable(WrittenTable):
 
     row_word = "line"
 
-    def __init__(self, path: Path, encoding: str | None = None) -> None:
+    def __init__(self, path: Path, encoding: str | None = None, delimiter: str = "") -> None:
         self.path, self.name = path, path.name
         head = self._head()
         self.encoding = encoding or _find_encoding(head)
@@ -130,7 +138,10 @@ class TextTable(WrittenTable):
         if "\0" in text:
             raise InputError(f"{self.name} is not a table in CSV, TSV, Parquet or Excel format.")
         self._encoding_is_open = encoding is None and head.isascii()
-        self.delimiter, self.quoted = layout.find_delimiter(text), '"' in text
+        self.quoted = '"' in text
+        self.delimiter = (
+            delimiter if delimiter and delimiter in text else layout.find_delimiter(text)
+        )
         self._lay_out(layout.split_rows(text, self.delimiter), self.delimiter)
         self.size_of_head = len(head)
         if len(head) < (size := path.stat().st_size) and path.suffix.lower() in _PLAIN_SUFFIXES:
@@ -294,9 +305,11 @@ class SheetTable(WrittenTable):
         yield _without_empty_rows(batch, self.rows_above + 1 + np.arange(len(body)))
 
 
-def open_table(path: str | PathLike[str], encoding: str | None = None) -> Table:
+def open_table(
+    path: str | PathLike[str], encoding: str | None = None, delimiter: str = ""
+) -> Table:
     """Read a table's header. A workbook's sheet is named as in `book.xlsx#Sheet2`."""
-    first, *others = open_tables(path, encoding)
+    first, *others = open_tables(path, encoding, delimiter)
     if others:
         sheets = name_some(table.name.partition("#")[2] for table in (first, *others))
         raise InputError(
@@ -305,7 +318,9 @@ def open_table(path: str | PathLike[str], encoding: str | None = None) -> Table:
     return first
 
 
-def open_tables(path: str | PathLike[str], encoding: str | None = None) -> list[Table]:
+def open_tables(
+    path: str | PathLike[str], encoding: str | None = None, delimiter: str = ""
+) -> list[Table]:
     """A file's table, or those of a workbook's sheets."""
     path, sheet = Path(path).expanduser(), None
     if not path.exists() and "#" in path.name:
@@ -323,7 +338,7 @@ def open_tables(path: str | PathLike[str], encoding: str | None = None) -> list[
             return [ParquetTable(path)]
         if path.suffix.lower() in _WORKBOOK_SUFFIXES and magic[:2] in (b"PK", b"\xd0\xcf"):
             return [SheetTable(path, each) for each in _sheets(path, sheet)]
-        return [TextTable(path, encoding)]
+        return [TextTable(path, encoding, delimiter)]
 
 
 def _sheets(path: Path, chosen: str | None) -> list[python_calamine.CalamineSheet]:
@@ -413,21 +428,6 @@ def _repetitive_columns(stored: pq.FileMetaData) -> list[str]:
         if column.physical_type == "BYTE_ARRAY"
         and column.total_uncompressed_size < 5 * group.num_rows
     ]
-
-
-def _header(rows: Sequence[layout.Row], name: str) -> tuple[int, list[str]]:
-    width = layout.usual_width(rows)
-    position = layout.find_header(rows, width)
-    if position is None:
-        raise InputError(f"{name} is empty.")
-    if width > MOST_COLUMNS:
-        raise InputError(f"{name} has {width:,} columns, and the limit is {MOST_COLUMNS:,}.")
-    return position, tidy_text(pa.array(layout.column_names(rows, position, width))).to_pylist()
-
-
-def _decimal_mark(rows: Sequence[layout.Row], delimiter: str) -> DecimalMark:
-    fields = islice(chain.from_iterable(row[:2000] for row in rows), 20_000)
-    return find_decimal_mark(pa.array(fields, pa.string()), delimiter)
 
 
 def _cell_text(value: object) -> str:

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import islice, takewhile
 
-from factorloom.io.tables.numbers import BELOW_LIMIT, MISSING_WORDS
+from factorloom.io.tables.numbers import BELOW_LIMIT
+from factorloom.io.tables.text import MISSING_WORDS
 
 # In order of preference: with decimal commas, a comma can split the rows as evenly as a semicolon.
 DELIMITERS = "\t;,| "
@@ -60,7 +61,7 @@ def find_header(rows: Sequence[Row], width: int) -> int | None:
         # R leaves out the name of the row names' column, and pandas leaves it empty.
         short = len(row) == width - 1 and (width > 2 or _has_numbered_rows(rows, position))
         unnamed = short or not row[0].strip()
-        comment = row[0].startswith("#") and (short or len(row) > width)
+        comment = row[0].startswith("#") and (short or len(row) > width or _is_legend(rows, width))
         full = 3 * (_filled(row) + unnamed) > 2 * fullest
         if (short or len(row) >= width) and full and not comment:
             below = rows[position + 1 :]
@@ -120,6 +121,13 @@ def _is_number_or_gap(field: str) -> bool:
     field = field.strip()
     number = re.fullmatch(r"[-+]?[\d.,]+([eE].?\d+)?", field) or re.match(BELOW_LIMIT, field)
     return field.lower() in MISSING_WORDS or bool(number)
+
+
+def _is_legend(rows: Sequence[Row], width: int) -> bool:
+    """Whether several comments describe each column above the header, as cBioPortal's do."""
+    marked = list(takewhile(lambda row: row and row[0].startswith("#"), rows))
+    words = any(not any(map(_is_number, row)) for row in rows[len(marked) :][:1])
+    return words and sum(len(row) == width for row in marked) > 1
 
 
 def _has_numbered_rows(rows: Sequence[Row], position: int) -> bool:

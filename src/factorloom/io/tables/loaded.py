@@ -1,12 +1,12 @@
-"""A whole table in memory, as it was written. Nothing here guesses what a label means.
+"""A whole table in memory, parsed once and seen in any part, either way round.
 
 Its columns are bare Arrow arrays, since pandas spends seconds on handling 20,000 of them.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,152 +14,162 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from factorloom.errors import InputError
-from factorloom.io.tables.files import BATCH_ROWS, Table, reading
-from factorloom.io.tables.numbers import (
-    DecimalMark,
-    judge_numbers,
-    parse_censored,
-    parse_numbers,
-    tidy_text,
-    written_plainly,
-)
+from factorloom.io.tables import numbers
+from factorloom.io.tables.files import Table, reading
+from factorloom.io.tables.numbers import MISSING, NUMBER, WORDS, DecimalMark
+from factorloom.io.tables.text import tidy_text
+
+_VALUES_AT_A_TIME = 1 << 18
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Columns as they were written. `rows` are what messages call each row, such as its line."""
+
+    names: list[str]
+    columns: list[pa.Array]
+    rows: pd.Index
+    mark: DecimalMark = None
+
+    @cached_property
+    def parsed(self) -> tuple[np.ndarray, np.ndarray]:
+        """`read_numbers`, columns by rows. Columns of a type go together, as calls are slow."""
+        shape = len(self.columns), len(self.rows)
+        values, kinds = np.empty(shape), np.empty(shape, np.uint8)
+        by_type: dict[pa.DataType, list[int]] = {}
+        for at, column in enumerate(self.columns):
+            by_type.setdefault(column.type, []).append(at)
+        size = max(1, _VALUES_AT_A_TIME // max(shape[1], 1))
+        for alike in by_type.values():
+            for group in (alike[at : at + size] for at in range(0, len(alike), size)):
+                joined = pa.concat_arrays([self.columns[at] for at in group])
+                read = numbers.read_numbers(joined, self.mark)
+                values[group], kinds[group] = (each.reshape(len(group), -1) for each in read)
+        return values, kinds
 
 
 @dataclass(frozen=True)
 class LoadedTable:
-    """Columns of text, or of numbers where they were stored so.
-
-    Attributes
-    ----------
-    source : what messages call the table.
-    names : as written, repeats included. A column of row names has the name "".
-    rows : what messages call each row, such as its line in the file.
-    """
+    """The `cells` at the positions `down` and `across`. Row names are a column named ""."""
 
     source: str
     names: list[str]
-    columns: list[pa.Array]
-    rows: pd.Index
-    decimal_mark: DecimalMark = None
+    cells: Cells
+    down: np.ndarray
+    across: np.ndarray
+    is_turned: bool = False
+
+    @classmethod
+    def of(cls, source: str, cells: Cells) -> "LoadedTable":
+        down, across = np.arange(len(cells.rows)), np.arange(len(cells.names))
+        return cls(source, cells.names, cells, down, across)
 
     @classmethod
     def read(cls, table: Table) -> "LoadedTable":
         """All rows of a file, without the columns that have neither a name nor a value."""
         batches = list(table.batches(range(len(table.names))))
-        numbers = np.concatenate([np.arange(0), *(rows.numbers for rows in batches)])
-        if not len(numbers):
+        lines = np.concatenate([np.arange(0), *(rows.numbers for rows in batches)])
+        if not len(lines):
             raise InputError(f"{table.name} has a header but no rows.")
         with reading(table.name):
             columns = list(map(_whole, zip(*(rows.columns for rows in batches), strict=True)))
-        rows = pd.Index(numbers, name=table.row_word)
-        read = cls(table.name, table.names, columns, rows, table.decimal_mark)
-        return read.select(
-            [at for at, name in enumerate(read.names) if name or read.labels(at).count()]
-        )
+        rows = pd.Index(lines, name=table.row_word)
+        read = cls.of(table.name, Cells(table.names, columns, rows, table.decimal_mark))
+        return read.select([at for at, n in enumerate(read.names) if n or read.labels(at).count()])
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, source: str) -> "LoadedTable":
-        """A DataFrame's columns. Its index names the rows."""
+        """A DataFrame's columns. Its index names the rows in messages."""
         codes, kinds = pd.factorize(frame.dtypes)
         blocks = [_arrays(frame.loc[:, codes == code]) for code in range(len(kinds))]
         columns = [next(blocks[code]) for code in codes]
-        names = [str(name) for name in frame.columns]
-        return cls(source, names, columns, frame.index)
+        return cls.of(source, Cells([str(name) for name in frame.columns], columns, frame.index))
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.down)
 
     @property
     def width(self) -> int:
         return len(self.names)
 
-    def select(self, which: Sequence[int] | np.ndarray | slice) -> "LoadedTable":
+    @property
+    def rows(self) -> pd.Index:
+        return (pd.Index(self.cells.names) if self.is_turned else self.cells.rows)[self.down]
+
+    @property
+    def kinds(self) -> np.ndarray:
+        return self._block(self.cells.parsed[1])
+
+    @property
+    def values(self) -> np.ndarray:
+        return self._block(self.cells.parsed[0])
+
+    def select(self, which: Any) -> "LoadedTable":
         """The columns that these positions, or this mask, pick."""
-        positions = np.arange(self.width)[which].tolist()
-        names = [self.names[at] for at in positions]
-        return replace(self, names=names, columns=[self.columns[at] for at in positions])
+        names = [self.names[at] for at in np.arange(self.width)[which].tolist()]
+        return replace(self, names=names, across=self.across[which])
 
     def without(self, position: int) -> "LoadedTable":
         return self.select(np.arange(self.width) != position)
 
-    def head(self, n_rows: int) -> "LoadedTable":
-        columns = [column.slice(0, n_rows) for column in self.columns]
-        return replace(self, columns=columns, rows=self.rows[:n_rows])
+    def take(self, which: Any) -> "LoadedTable":
+        return replace(self, down=self.down[which])
 
-    def take(self, which: np.ndarray) -> "LoadedTable":
-        """The rows that these positions, or this mask, pick."""
-        positions = np.arange(len(self))[which]
-        batch = pa.record_batch(self.columns, names=self.names)
-        columns = batch.take(positions).columns if self.width else []
-        return replace(self, columns=columns, rows=self.rows[positions])
+    def turned(self, names: Sequence[str]) -> "LoadedTable":
+        return replace(self, names=list(names), down=self.across, across=self.down, is_turned=True)
 
-    def turned(self, label_column: int) -> "LoadedTable":
-        """Rows as columns of text, named by their labels in this column."""
-        body = self.without(label_column)
-        text = pa.concat_arrays([column.cast(pa.large_string()) for column in body.columns])
-        columns = [text.take(row + len(self) * np.arange(body.width)) for row in range(len(self))]
-        names = self.labels(label_column).fillna("").tolist()
-        return replace(self, names=names, columns=columns, rows=pd.Index(body.names, name="sample"))
+    def column(self, position: int) -> pa.Array:
+        """As it was written, in a table that is not turned."""
+        return self.cells.columns[self.across[position]].take(self.down)
 
     def labels(self, position: int) -> pd.Series:
-        """A column as text without stray spaces, in which 1 and 1.0 in Parquet are both "1"."""
-        text = pd.arrays.ArrowExtensionArray(_as_labels(self.columns[position]))
+        """A column as tidy text, missing where it is empty."""
+        text = pd.arrays.ArrowExtensionArray(next(self.select([position])._text()))
         return pd.Series(text, self.rows, name=self.names[position])
 
     def to_text(self) -> pd.DataFrame:
         """Every column's labels, written plainly in the columns that hold numbers."""
-        columns = list(map(_as_labels, self.columns))
-        for at in np.flatnonzero(self.share_of_numbers(False) == 1) if self.decimal_mark else ():
-            columns[at] = written_plainly(columns[at], self.decimal_mark)
+        columns, mark = list(self._text()), self.cells.mark
+        for at in np.flatnonzero((self.kinds <= NUMBER).all(axis=0)) if mark else ():
+            columns[at] = numbers.written_plainly(columns[at], mark)
         arrays = dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns)))
         return pd.DataFrame(arrays, self.rows).set_axis(pd.Index(self.names, dtype=str), axis=1)
 
-    def to_numbers(self) -> np.ndarray:
-        """Rows by columns, with NaN where a value is missing. An error says where text stands."""
-        values = np.empty((self.width, len(self)))
-        for group, joined in self._groups():
-            place = partial(self._place, group)
-            numbers = parse_numbers(joined, place, self.decimal_mark)
-            values[group] = numbers.reshape(len(group), -1)
-        return values.T
-
-    def to_measurements(self, axis: int) -> tuple[np.ndarray, np.ndarray]:
-        """As `to_numbers`, with -inf below a detection limit; and the greatest limits along `axis`.
-
-        A limit is -inf where only words such as <LOD tell of it, and NaN where nothing does.
-        """
-        with suppress(InputError):
-            return self.to_numbers(), np.full((self.width, len(self))[axis], np.nan)
-        values, limits = (np.empty((self.width, len(self))) for _ in range(2))
-        for group, joined in self._groups():
-            parsed = parse_censored(joined, partial(self._place, group), self.decimal_mark)
-            values[group], limits[group] = (each.reshape(len(group), -1) for each in parsed)
-        return values.T, np.fmax.reduce(limits.T, axis)
-
-    def share_of_numbers(self, or_limits: bool = True) -> np.ndarray:
-        """For each column, the share of its values that are numbers; NaN where all are missing."""
-        shares = np.empty(self.width)
-        for group, joined in self._groups():
-            numeric, present = (
-                is_so.reshape(len(group), -1).sum(1) for is_so in judge_numbers(joined, or_limits)
+    def to_numbers(self, most: int = NUMBER) -> np.ndarray:
+        """The values. An error says where one stands whose kind is beyond `most`."""
+        if (wrong := self.kinds.T > most).any():
+            at, row = divmod(int(wrong.argmax()), len(self))
+            at, row = (self.across[at], self.down[row])[:: -1 if self.is_turned else 1]
+            cells = self.cells
+            fault = numbers.fault(
+                cells.columns[at][row].as_py(), cells.parsed[1][at, row], cells.mark
             )
-            shares[group] = numeric / np.where(present, present, np.nan)
-        return shares
+            place = f"{cells.rows.name or 'row'} {cells.rows[row]}, column {cells.names[at]!r}"
+            raise InputError(f"{self.source}, {place}: {fault}")
+        return self.values
 
-    def _groups(self) -> Iterator[tuple[list[int], pa.Array]]:
-        """Columns of one type end to end, a million values or so: a call for each would be slow."""
-        by_type: dict[pa.DataType, list[int]] = {}
-        for position, column in enumerate(self.columns):
-            by_type.setdefault(column.type, []).append(position)
-        size = max(1, BATCH_ROWS // max(len(self), 1))
-        for positions in by_type.values():
-            for group in (positions[at : at + size] for at in range(0, len(positions), size)):
-                yield group, pa.concat_arrays([self.columns[at] for at in group])
+    def share_of_numbers(self) -> np.ndarray:
+        """For each column, the share of its values that are numbers; NaN where all are missing."""
+        kinds = self.kinds
+        present = (kinds != MISSING).sum(axis=0)
+        return 1 - (kinds == WORDS).sum(axis=0) / np.where(present, present, np.nan)
 
-    def _place(self, group: list[int], at: int) -> str:
-        column, row = divmod(at, len(self))
-        name = self.names[group[column]]
-        return f"{self.source}, {self.rows.name or 'row'} {self.rows[row]}, column {name!r}"
+    def _block(self, parsed: np.ndarray) -> np.ndarray:
+        if self.is_turned:
+            return parsed[np.ix_(self.down, self.across)]
+        return parsed[np.ix_(self.across, self.down)].T
+
+    def _text(self) -> Iterator[pa.Array]:
+        columns, rows = (self.across, self.down)[:: -1 if self.is_turned else 1]
+        if not len(self.down) * self.width:
+            return (pa.array([], pa.large_string()) for _ in self.names)
+        picked = pa.array(rows)
+        parts = [self.cells.columns[at].take(picked).cast(pa.large_string()) for at in columns]
+        text = tidy_text(pa.concat_arrays(parts))
+        text = pc.if_else(pc.equal(text, ""), None, text)
+        if self.is_turned:
+            text = text.take(np.arange(len(text)).reshape(len(self), -1).T.ravel())
+        return (text.slice(at * len(self), len(self)) for at in range(self.width))
 
 
 def _arrays(frame: pd.DataFrame) -> Iterator[pa.Array]:
@@ -184,8 +194,3 @@ def _whole(chunks: Sequence[pa.Array]) -> pa.Array:
     if pa.types.is_nested(kind):  # Parquet's lists and records
         return pa.array(map(repr, column.to_pylist()), pa.large_string())
     return column.cast(pa.large_string())
-
-
-def _as_labels(column: pa.Array) -> pa.Array:
-    text = tidy_text(column.cast(pa.large_string()))
-    return pc.if_else(pc.equal(text, ""), None, text)

@@ -1,6 +1,6 @@
-"""Text as people write it, tidied or turned into numbers, with errors that say where."""
+"""Numbers as people write them, with errors that say where."""
 
-import unicodedata
+import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -9,11 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from factorloom.errors import InputError
-
-# These mean "missing" among numbers only. Among labels they are labels.
-MISSING_WORDS = ("", "na", "n/a", "#n/a", "nan", "<na>", "null", "none", "-", ".")
+from factorloom.io.tables.text import MISSING_WORDS
+from factorloom.io.tables.text import tidy_text as tidy_text
 
 DecimalMark = Literal[",", "."] | None
+# What a value is. BELOW is under a detection limit, and MISWRITTEN has the wrong decimal mark.
+MISSING, NUMBER, BELOW, MISWRITTEN, WORDS = range(5)
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
 _COMMAS_GROUP = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
@@ -28,19 +29,6 @@ BELOW_LIMIT = (
     rf"(?i)^\s*(?:{_LIMIT_WORD}|(?:{_LIMIT_WORD}[\s(<=]*|[<≤]=?)\s*"
     r"([+-]?[\d., ]*\d(?:e[+-]?\d+)?)\)?)\s*$"
 ).replace(r"\s*", "[\\s\xa0]*")
-
-
-def tidy_text(text: pa.Array) -> pa.Array:
-    """Text without stray spaces, and with one spelling for characters that look the same."""
-    text = pc.utf8_trim_whitespace(text)
-    unusual = pc.invert(pc.string_is_ascii(text)).fill_null(False)
-    if not pc.any(unusual).as_py():
-        return text
-    usual = [
-        unicodedata.normalize("NFC", t).replace("\xa0", " ")
-        for t in text.filter(unusual).to_pylist()
-    ]
-    return pc.replace_with_mask(text, unusual, pa.array(usual, text.type))
 
 
 def without_thousands_marks(ids: pa.Array) -> pa.Array:
@@ -70,94 +58,90 @@ def written_plainly(text: pa.Array, mark: DecimalMark) -> pa.Array:
     return pc.replace_substring(text, ",", ".") if mark == "," else text
 
 
+def read_numbers(values: pa.Array, mark: DecimalMark) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's number or NaN, and its kind. One below a limit gives that, or -inf if unstated.
+
+    Unless the file's decimal `mark` is known, the values themselves must show what a comma means.
+    """
+    if (plain := _plain_numbers(values, mark)) is not None:
+        return plain, (~np.isnan(plain)).view(np.uint8)
+    text = values.cast(pa.large_string())
+    if mark is None and _contains(text, ",").any():
+        mark = find_decimal_mark(text.unique(), "")
+    usual = _matches(text, rf"^-?\d+([{mark or '.'}]\d+)?$")
+    numbers, kinds = np.full(len(text), np.nan), usual.astype(np.uint8)
+    numbers[usual] = pc.replace_substring(text.filter(usual), ",", ".").cast(pa.float64())
+    rest = text.filter(~usual).fill_null("").dictionary_encode()
+    parsed, codes = _read_written(rest.dictionary, mark), rest.indices.to_numpy()
+    numbers[~usual], kinds[~usual] = parsed[0][codes], parsed[1][codes]
+    return numbers, kinds
+
+
 def parse_numbers(
     values: pa.Array, place: Callable[[int], str], mark: DecimalMark = None
 ) -> np.ndarray:
-    """The values as floats, with NaN where one is missing. Stored float32 stays float32.
-
-    `place` words a position for an error. Unless the file's decimal `mark` is known, the values
-    themselves must show whether a comma marks decimals or thousands.
-    """
-    numbers = None
-    if mark != ",":
-        numbers = _plain_numbers(values)
-    elif not _contains(values, ".").any():
-        numbers = _plain_numbers(pc.replace_substring(values, ",", "."))
-    if numbers is None:
-        numbers = _parse_written(values.cast(pa.large_string()), place, mark)
-    return numbers.to_numpy(zero_copy_only=False)
+    """Floats, with NaN where one is missing. `place` words a position for an error."""
+    numbers, kinds = read_numbers(values, mark)
+    if kinds.max(initial=0) > NUMBER:
+        at = int((kinds > NUMBER).argmax())
+        raise InputError(f"{place(at)}: {fault(values[at].as_py(), kinds[at], mark)}")
+    return numbers
 
 
-def parse_censored(
-    values: pa.Array, place: Callable[[int], str], mark: DecimalMark
-) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers, with -inf for those below a limit; and those limits, with -inf if unstated."""
-    below = np.zeros(len(values), bool)
-    if _plain_numbers(values) is None:
-        below = _matches(values, BELOW_LIMIT)
-        bare = pc.replace_substring_regex(values.filter(below), BELOW_LIMIT, r"\1")
-        values = pc.replace_with_mask(values, below, pc.if_else(pc.equal(bare, ""), None, bare))
-    numbers = parse_numbers(values, place, mark)
-    return np.where(below, -np.inf, numbers), np.where(below, np.fmax(numbers, -np.inf), np.nan)
-
-
-def judge_numbers(values: pa.Array, or_limits: bool = False) -> tuple[np.ndarray, np.ndarray]:
+def judge_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """For each value, whether it is written like a number, and whether it is there at all."""
-    if (numbers := _plain_numbers(values)) is not None:
-        present = ~np.isnan(numbers.to_numpy(zero_copy_only=False))
-        return present, present
-    text = _tidy(values)
-    numeric = _matches(text, f"{_NUMBER}|{_COMMAS_GROUP}|{_POINTS_GROUP}|{_COMMA_DECIMAL}")
-    if or_limits:
-        numeric = numeric | _matches(text, BELOW_LIMIT)
-    return numeric, text.is_valid().to_numpy(zero_copy_only=False)
+    kinds = read_numbers(values, None)[1]
+    return (kinds == NUMBER) | (kinds == MISWRITTEN), kinds != MISSING
 
 
-def _plain_numbers(values: pa.Array) -> pa.Array | None:
+def fault(value: object, kind: int, mark: DecimalMark) -> str:
+    """Why a value was not read."""
+    problem = {
+        ",": "has a decimal point, but other numbers have decimal commas",
+        ".": "has a decimal comma, but other numbers have decimal points",
+        None: "could have a decimal comma or a thousands mark. Save it without",
+    }
+    mark = mark or (None if re.match(_COMMAS_GROUP, str(value).strip()) else ".")
+    return f"{value!r} {problem[mark] if kind == MISWRITTEN else 'is not a number'}."
+
+
+def _plain_numbers(values: pa.Array, mark: DecimalMark) -> np.ndarray | None:
     """Numbers as programs write them, R's NA included; None if any value is something else."""
-    if values.type in (pa.float32(), pa.float64()):
-        return values
     if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
+        if mark == "," and _contains(values, ".").any():
+            return None
+        values = pc.replace_substring(values, ",", ".") if mark == "," else values
         missing = pc.equal(values, "NA")
         values = pc.if_else(missing, None, values) if missing.true_count else values
     try:
-        values[:1000].cast(pa.float64(), safe=False)  # failing takes longer than succeeding
-        return values.cast(pa.float64(), safe=False)
+        if values.type != pa.float32():  # which stays as it was stored
+            values[:1000].cast(pa.float64(), safe=False)  # failing takes longer than succeeding
+            values = values.cast(pa.float64(), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
         return None
+    return values.to_numpy(zero_copy_only=False)
 
 
-def _parse_written(written: pa.Array, place: Callable[[int], str], mark: DecimalMark) -> pa.Array:
-    def refuse(wrong: np.ndarray, problem: str) -> None:
-        if wrong.any():
-            position = int(wrong.argmax())
-            raise InputError(f"{place(position)}: {written[position].as_py()!r} {problem}.")
-
+def _read_written(written: pa.Array, mark: DecimalMark) -> tuple[np.ndarray, np.ndarray]:
     text = _tidy(written)
-    if mark == "," or _contains(text, ",").any():
-        mark = mark or find_decimal_mark(text, "")
-        commas, grouped = _matches(text, _COMMA_DECIMAL), _matches(text, _COMMAS_GROUP)
-        if mark == ",":
-            points = _matches(text, _NUMBER) & _contains(text, ".") & ~_matches(text, _POINTS_GROUP)
-            refuse(points, "has a decimal point, but other numbers have decimal commas")
-        else:
-            refuse(commas & ~grouped, "has a decimal comma, but other numbers have decimal points")
-        if mark is None:
-            refuse(commas, "could have a decimal comma or a thousands mark. Save it without")
-        text = written_plainly(text, mark)
-    try:
-        return text.cast(pa.float64())
-    except pa.ArrowInvalid:
-        present = text.is_valid().to_numpy(zero_copy_only=False)
-        refuse(present & ~_matches(text, _NUMBER), "is not a number")
-        raise
+    absent, below = np.asarray(text.is_null()), _matches(text, BELOW_LIMIT)
+    text = pc.replace_substring_regex(text, BELOW_LIMIT, r"\1")
+    text = pc.if_else(pc.equal(text, ""), "-inf", text)
+    plain = written_plainly(text, mark) if mark else text
+    is_read = _matches(plain, _NUMBER)
+    if mark == ",":
+        is_read = is_read & (~_contains(text, ".") | _matches(text, _POINTS_GROUP))
+    alike = _matches(text, f"{_NUMBER}|{_COMMAS_GROUP}|{_POINTS_GROUP}|{_COMMA_DECIMAL}")
+    kinds = np.select(
+        [absent, is_read & ~below, is_read, alike], [MISSING, NUMBER, BELOW, MISWRITTEN], WORDS
+    )
+    return np.asarray(pc.if_else(is_read, plain, None).cast(pa.float64())), kinds
 
 
 def _tidy(text: pa.Array) -> pa.Array:
     text = pc.replace_substring(pc.utf8_trim_whitespace(text), "\N{MINUS SIGN}", "-")
-    if pc.any(pc.match_substring_regex(text, _SPACES_GROUP)).as_py():
-        for _ in range(2):  # neighbouring groups overlap
-            text = pc.replace_substring_regex(text, _SPACES_GROUP, r"\1\2")
+    for _ in range(2):  # neighbouring groups overlap
+        text = pc.replace_substring_regex(text, _SPACES_GROUP, r"\1\2")
     missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS, text.type))
     return pc.if_else(missing, None, text)
 
