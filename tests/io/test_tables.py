@@ -194,3 +194,51 @@ def test_whatever_is_written_is_read_back(tmp_path_factory, rows, delimiter, lin
     table = read(tmp_path_factory.mktemp("table"), text.getvalue().encode(encoding))
     assert table.labels(0).tolist() == [row[0] for row in rows]
     np.testing.assert_array_equal(table.without(0).to_numbers(), [row[1:] for row in rows])
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding"),
+    [("Łódź", "cp1250"), ("Wrocław", "cp1250"), ("Tromsø", "cp1252"), ("µm³", "cp1252")],
+)
+@pytest.mark.parametrize("rows_before", [0, 50_000])
+def test_windows_code_pages_wherever_they_first_show(tmp_path, label, encoding, rows_before):
+    rows = f"{'s' * 90},1\n" * rows_before
+    table = read(tmp_path, f"site,a\n{rows}{label},2\n".encode(encoding))
+    assert (len(table), table.labels(0).iloc[-1]) == (rows_before + 1, label)
+
+
+def test_an_encoding_can_be_named(tmp_path):
+    (path := tmp_path / "t.csv").write_bytes("site,a\n東京,1\n".encode("cp932"))
+    assert LoadedTable.read(open_table(path, "cp932")).labels(0).tolist() == ["東京"]
+    for wrong, message in (("utf-8", "--encoding"), ("klingon", "no encoding 'klingon'")):
+        with pytest.raises(InputError, match=message):
+            LoadedTable.read(open_table(path, wrong))
+
+
+@pytest.mark.parametrize("name", ["t.parquet", "t.parquet.gz"])
+def test_a_range_index_is_a_column_unless_it_only_counts_rows(tmp_path, name):
+    def saved(index):
+        content = pd.DataFrame({"a": [1.5, 2, 3]}, index).to_parquet()
+        return read(tmp_path, gzip.compress(content) if name.endswith("gz") else content, name)
+
+    assert saved(pd.RangeIndex(3)).names == ["a"]
+    assert saved(pd.RangeIndex(3, name="cell")).names == ["cell", "a"]
+    table = saved(pd.RangeIndex(101, 107, 2))
+    assert table.to_numbers().tolist() == [[101, 1.5], [103, 2], [105, 3]]
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.xlsx"])
+def test_no_header_and_several_headers(tmp_path, name):
+    def opened(*rows):
+        save = pd.DataFrame.to_csv if name == "t.csv" else pd.DataFrame.to_excel
+        save(pd.DataFrame(rows), tmp_path / name, header=False, index=False)
+        return open_table(tmp_path / name)
+
+    body = [[35, 1.5, "ACTB"], [12, 2.5, "VIM"], [7, 3.5, "VIM"]]
+    bare = opened(*body)
+    assert (bare.lacks_header, bare.further_headers) == (True, 0)
+    table = LoadedTable.read(bare.without_header(["x"]))
+    assert (table.names, table.labels(0).tolist()) == (["x", "2", "3"], ["35", "12", "7"])
+    headed = opened(["X", "Y", "GENE"], ["x", "y", "Gene"], ["(µm)", "(µm)", ""], *body)
+    assert (headed.lacks_header, headed.further_headers) == (False, 2)
+    assert LoadedTable.read(headed.skipping(2)).rows.tolist() == [4, 5, 6]

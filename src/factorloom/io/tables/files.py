@@ -1,8 +1,12 @@
 """Table files of each kind, opened by their header and streamed in batches of columns."""
 
+import copy
 import datetime
 import lzma
 import re
+import shutil
+import tempfile
+import weakref
 import zipfile
 from abc import ABC, abstractmethod
 from collections import deque
@@ -12,7 +16,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 
 import charset_normalizer
 import numpy as np
@@ -28,7 +32,8 @@ from factorloom.io.tables.numbers import DecimalMark, find_decimal_mark, tidy_te
 
 BATCH_ROWS = 1 << 20
 MOST_COLUMNS = 2_000_000
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# Polish, Czech and Slovak letters that Windows-1252 would show as signs in a word: Wroc³aw.
+_CENTRAL = re.compile(rb"[\x8d\x8f\x9d]|[\xa3\xa5\xaf\xb3\xb9\xbe][a-z\xe0-\xfe]|[a-z]\x9f")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _PLAIN_SUFFIXES = (".csv", ".tsv", ".txt")
 _UNREADABLE = (
@@ -61,40 +66,94 @@ class Table(ABC):
     decimal_mark: DecimalMark = None
     expected_rows: int | None = None  # for a progress bar: exact, or judged from the size
     n_index = 0  # how many leading columns are a DataFrame's index
+    encoding: str | None = None
+    lacks_header = False  # whether what was taken for the header looks like a row of values
+    further_headers = 0  # how many rows of words, such as units, stand above columns of numbers
 
     @abstractmethod
     def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
         """Stream the columns at these positions."""
 
+    def without_header(self, names: Sequence[str] = ()) -> Self:
+        """The table with its header as a row. Columns beyond `names` are numbered from 1."""
+        raise InputError(f"{self.name} stores its columns' names, and has no header row.")
+
+    def skipping(self, n_rows: int) -> Self:
+        """The table without so many rows under its header. Only text and sheets have such."""
+        return self
+
     def place(self, number: object, column: int) -> str:
         return f"{self.name}, {self.row_word} {number}, column {self.names[column]!r}"
 
 
-class TextTable(Table):
-    """Delimited text, plain or compressed. Every column is text, and null where it is empty."""
+class WrittenTable(Table):
+    """Text or a sheet, in which the header had to be found. Every column is text, null if empty."""
+
+    def _lay_out(self, numbered: Sequence[tuple[int, layout.Row]], delimiter: str) -> None:
+        rows = [row for _, row in numbered]
+        position, self.names = _header(rows, self.name)
+        self._numbered, self._start = numbered, position + 1
+        self.decimal_mark = _decimal_mark(rows[position + 1 :], delimiter)
+        self.lacks_header = layout.is_like_body(rows[position], rows[position + 1 :])
+        self.further_headers = layout.further_headers(rows[position + 1 :])
+
+    @property
+    def rows_above(self) -> int:
+        """How many rows of the file stand above the first one that is read."""
+        return self._numbered[self._start - 1][0] if self._start else self._numbered[0][0] - 1
+
+    def without_header(self, names: Sequence[str] = ()) -> Self:
+        table = self.skipping(-1)
+        table.names = [*names, *map(str, range(len(names) + 1, len(self.names) + 1))]
+        table.names, table.lacks_header = table.names[: len(self.names)], False
+        return table
+
+    def skipping(self, n_rows: int) -> Self:
+        table = copy.copy(self)
+        table._start, table.further_headers = min(self._start + n_rows, len(self._numbered)), 0
+        return table
+
+
+class TextTable(WrittenTable):
+    """Delimited text, plain or compressed."""
 
     row_word = "line"
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path, self.name = path, path.name
         head = self._head()
-        # With so short a sample only valid bytes count. Judged as prose, IL-1β looks like cp1252.
-        guess = charset_normalizer.from_bytes(head, 1, 1, cp_isolation=_ENCODINGS).best()
-        if guess is None or "\0" in (text := str(guess)):
+        self.encoding = encoding or _find_encoding(head)
+        try:
+            text = head.decode(self.encoding, "replace").removeprefix("\ufeff")
+        except LookupError:
+            raise InputError(f"There is no encoding {encoding!r}. Try utf-8 or cp1250.") from None
+        if "\0" in text:
             raise InputError(f"{self.name} is not a table in CSV, TSV, Parquet or Excel format.")
-        self.encoding, self.quoted = guess.encoding, '"' in text
-        self.delimiter = layout.find_delimiter(text)
-        numbered = layout.split_rows(text, self.delimiter)
-        position, self.names = _header([row for _, row in numbered], self.name)
-        self.header_line, self.size_of_head = numbered[position][0], len(head)
-        self.has_body = position + 1 < len(numbered)
-        self.decimal_mark = _decimal_mark(
-            [row for _, row in numbered[position + 1 :]], self.delimiter
-        )
+        self._encoding_is_open = encoding is None and head.isascii()
+        self.delimiter, self.quoted = layout.find_delimiter(text), '"' in text
+        self._lay_out(layout.split_rows(text, self.delimiter), self.delimiter)
+        self.size_of_head = len(head)
         if len(head) < (size := path.stat().st_size) and path.suffix.lower() in _PLAIN_SUFFIXES:
             self.expected_rows = size * len(text.splitlines()) // len(head)
 
     def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
+        done = 0
+        with reading(self.name):
+            try:
+                for rows in self._batches(columns, 0):
+                    done = rows.numbers[-1] if len(rows.numbers) else done
+                    yield rows
+            except (pa.ArrowInvalid, UnicodeError) as error:
+                if not (self._encoding_is_open and _is_about_encoding(error)):
+                    raise
+                # The file began as plain ASCII, and only now shows its encoding.
+                with open_bytes(self.path) as stream:
+                    blocks = iter(lambda: stream.read(1 << 22), b"")
+                    self.encoding = _find_encoding(next(b for b in blocks if not b.isascii()))
+                self._encoding_is_open = False
+                yield from self._batches(columns, done)
+
+    def _batches(self, columns: Sequence[int], after: int) -> Iterator[Rows]:
         skipped: list[int] = []
         ragged: list[pyarrow.csv.InvalidRow] = []
 
@@ -106,13 +165,13 @@ class TextTable(Table):
             skipped.append(row.number)
             return "skip"
 
-        if not self.has_body:
+        if self._start == len(self._numbered):
             return
         keys = [str(position) for position in range(len(self.names))]
         wanted = [keys[position] for position in columns]
         options = pyarrow.csv.ReadOptions(
             column_names=keys,
-            skip_rows=self.header_line,
+            skip_rows=self.rows_above,
             encoding=self.encoding,
             block_size=max(1 << 22, min(2000 * len(keys), 1 << 28), 2 * self.size_of_head),
             use_threads=False,  # so that rows are numbered
@@ -130,14 +189,15 @@ class TextTable(Table):
             null_values=[""],
             strings_can_be_null=True,
         )
-        line = self.header_line + 1
-        with reading(self.name), open_bytes(self.path) as stream:
+        line = self.rows_above + 1
+        with open_bytes(self.path) as stream:
             try:
                 for batch in pyarrow.csv.open_csv(stream, options, parsing, converting):
                     lines = np.arange(line, line + batch.num_rows + len(skipped))
                     lines = lines[~np.isin(lines, skipped)][: batch.num_rows]
                     line = lines[-1] + 1 if len(lines) else line
-                    yield _without_empty_rows(batch, lines)
+                    seen = np.searchsorted(lines, after, "right")
+                    yield _without_empty_rows(batch.slice(seen), lines[seen:])
             except pa.ArrowInvalid:
                 if not ragged:
                     raise
@@ -167,17 +227,32 @@ class ParquetTable(Table):
     def __init__(self, path: Path) -> None:
         self.name = path.name
         self.parts = parquet_parts(path) if path.is_dir() else [path]
-        self.schema = pq.read_schema(self.parts[0])
-        saved = (self.schema.pandas_metadata or {}).get("index_columns", [])
+        if not path.is_dir() and _magic(path) != b"PAR1":
+            self.parts = [self._unpack(path)]
+        schema = pq.read_schema(self.parts[0])
+        saved = (schema.pandas_metadata or {}).get("index_columns", [])
         # pandas stores its index last; it belongs first, like any row names.
-        index = [name for name in saved if name in self.schema.names]
-        self.stored = index + [name for name in self.schema.names if name not in index]
-        self.n_index = len(index)
-        self.expected_rows = sum(pq.read_metadata(part).num_rows for part in self.parts)
+        index = [name for name in saved if name in schema.names]
+        self.stored = index + [name for name in schema.names if name not in index]
         self.names = [re.sub(r"^__\w*index\w*__$", "", name).strip() for name in self.stored]
+        name, numbers = _range_index(pq.read_metadata(self.parts[0]))
+        if numbers and (name or numbers != range(len(numbers))):
+            self.names.insert(0, "" if name in self.names else name)
+            self.stored.insert(0, None)
+        self.n_index = len(index) + (None in self.stored)
+        self.expected_rows = sum(pq.read_metadata(part).num_rows for part in self.parts)
+
+    def _unpack(self, path: Path) -> Path:
+        """Parquet is read from its end, which a compressed stream cannot give."""
+        folder = Path(tempfile.mkdtemp(prefix="factorloom-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        with open_bytes(path) as packed, (folder / path.stem).open("wb") as plain:
+            shutil.copyfileobj(packed, plain)
+        return folder / path.stem
 
     def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
-        wanted = [self.stored[position] for position in columns]
+        asked = [self.stored[position] for position in columns]
+        wanted = [name for name in dict.fromkeys(asked) if name is not None]
         row = 1
         with reading(self.name):
             for part in self.parts:
@@ -191,32 +266,37 @@ class ParquetTable(Table):
                 ) as file:
                     if absent := set(wanted) - set(file.schema_arrow.names):
                         raise InputError(f"{part} lacks the column {name_some(absent)}.")
+                    index = _range_index(stored)[1] or range(row - 1, row - 1 + stored.num_rows)
                     for batch in file.iter_batches(BATCH_ROWS, columns=wanted):
-                        batch = batch if batch.schema.names == wanted else batch.select(wanted)
-                        yield Rows(batch.columns, range(row, row + batch.num_rows))
+                        own, index = index[: batch.num_rows], index[batch.num_rows :]
+                        arrays = [
+                            pa.array(np.arange(own.start, own.stop, own.step))
+                            if name is None
+                            else batch[name]
+                            for name in asked
+                        ]
+                        yield Rows(arrays, range(row, row + batch.num_rows))
                         row += batch.num_rows
 
 
-class SheetTable(Table):
-    """One sheet of a workbook. Every column is text, as in the same table saved as CSV."""
+class SheetTable(WrittenTable):
+    """One sheet of a workbook, as the same table saved as CSV."""
 
     def __init__(self, path: Path, sheet: python_calamine.CalamineSheet) -> None:
-        self.name = f"{path.name}#{sheet.name}"
-        rows = [list(map(_cell_text, row)) for row in sheet.to_python()]
-        position, self.names = _header(rows[: layout.ROWS_EXAMINED], self.name)
-        self.body = rows[position + 1 :]
-        self.decimal_mark = _decimal_mark(self.body[: layout.ROWS_EXAMINED], "")
-        self.first_row = (sheet.start or (0, 0))[0] + position + 2
+        self.name, self._top = f"{path.name}#{sheet.name}", (sheet.start or (0, 0))[0]
+        self._rows = [list(map(_cell_text, row)) for row in sheet.to_python()]
+        self._lay_out(list(enumerate(self._rows[: layout.ROWS_EXAMINED], self._top + 1)), "")
 
     def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
-        arrays = [pa.array([row[at] or None for row in self.body], pa.string()) for at in columns]
+        body = self._rows[self._start :]
+        arrays = [pa.array([row[at] or None for row in body], pa.string()) for at in columns]
         batch = pa.record_batch(arrays, names=[str(position) for position in columns])
-        yield _without_empty_rows(batch, self.first_row + np.arange(len(self.body)))
+        yield _without_empty_rows(batch, self.rows_above + 1 + np.arange(len(body)))
 
 
-def open_table(path: str | PathLike[str]) -> Table:
+def open_table(path: str | PathLike[str], encoding: str | None = None) -> Table:
     """Read a table's header. A workbook's sheet is named as in `book.xlsx#Sheet2`."""
-    first, *others = open_tables(path)
+    first, *others = open_tables(path, encoding)
     if others:
         sheets = name_some(table.name.partition("#")[2] for table in (first, *others))
         raise InputError(
@@ -225,7 +305,7 @@ def open_table(path: str | PathLike[str]) -> Table:
     return first
 
 
-def open_tables(path: str | PathLike[str]) -> list[Table]:
+def open_tables(path: str | PathLike[str], encoding: str | None = None) -> list[Table]:
     """A file's table, or those of a workbook's sheets."""
     path, sheet = Path(path).expanduser(), None
     if not path.exists() and "#" in path.name:
@@ -238,13 +318,12 @@ def open_tables(path: str | PathLike[str]) -> list[Table]:
             if not parquet_parts(path):
                 raise InputError(f"{path} is a folder. Name a table in it.")
             return [ParquetTable(path)]
-        with path.open("rb") as file:
-            magic = file.read(4)
-        if magic == b"PAR1":
+        magic = _magic(path)
+        if magic == b"PAR1" or re.search(r"(?i)\.parquet\.(gz|bz2|xz|zst|zip)$", path.name):
             return [ParquetTable(path)]
         if path.suffix.lower() in _WORKBOOK_SUFFIXES and magic[:2] in (b"PK", b"\xd0\xcf"):
             return [SheetTable(path, each) for each in _sheets(path, sheet)]
-        return [TextTable(path)]
+        return [TextTable(path, encoding)]
 
 
 def _sheets(path: Path, chosen: str | None) -> list[python_calamine.CalamineSheet]:
@@ -288,9 +367,38 @@ def reading(name: str) -> Iterator[None]:
     try:
         yield
     except _UNREADABLE as error:
-        if "utf8" in str(error).lower() or isinstance(error, UnicodeError):
-            raise InputError(f"{name} is not valid UTF-8 text. Save it as UTF-8.") from error
+        if _is_about_encoding(error):
+            raise InputError(
+                f"{name} has text in another encoding than it was read in. "
+                "Name the right one with --encoding, or save it as UTF-8."
+            ) from error
         raise InputError(f"{name} cannot be read, and may be damaged: {error}") from error
+
+
+def _is_about_encoding(error: Exception) -> bool:
+    return "utf8" in str(error).lower() or isinstance(error, UnicodeError)
+
+
+def _find_encoding(sample: bytes) -> str:
+    # Only valid bytes count: a few labels are too little prose to tell code pages apart by.
+    known = ["utf_8", "utf_16", "cp1250" if _CENTRAL.search(sample) else "cp1252"]
+    guess = charset_normalizer.from_bytes(sample, 1, 1, cp_isolation=known).best()
+    return guess.encoding if guess else "utf_8"
+
+
+def _magic(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4)
+
+
+def _range_index(stored: pq.FileMetaData) -> tuple[str, range]:
+    """The name and numbers of a pandas RangeIndex, which is kept in the metadata alone."""
+    for index in (stored.schema.to_arrow_schema().pandas_metadata or {}).get("index_columns", []):
+        if isinstance(index, dict):
+            numbers = range(index["start"], index["stop"], index["step"])
+            if len(numbers) == stored.num_rows:  # else rows were filtered since
+                return str(index["name"] or ""), numbers
+    return "", range(0)
 
 
 def _repetitive_columns(stored: pq.FileMetaData) -> list[str]:

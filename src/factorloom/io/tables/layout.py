@@ -5,7 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from factorloom.io.tables.numbers import BELOW_LIMIT, MISSING_WORDS
 
@@ -76,6 +76,38 @@ def column_names(rows: Sequence[Row], header: int, width: int) -> list[str]:
     absent = [""] * (width - len(names))
     ends_in_delimiter = not any(_filled(row[width - 1 :]) for row in rows[header + 1 :])
     return names + absent if ends_in_delimiter else absent + names
+
+
+def is_like_body(header: Row, body: Sequence[Row]) -> bool:
+    """Whether a supposed header has numbers wherever the rows under it do.
+
+    Numbers can name columns, as wavelengths and sample numbers do, so callers judge those.
+    """
+    numeric = _numeric_columns(body[:20])
+    fits = bool(numeric) and len(header) > max(numeric) and bool(header[0].strip())
+    fits = fits and all(_is_number_or_gap(header[at]) for at in numeric)
+    return fits and any(_is_number(header[at]) for at in numeric)
+
+
+def further_headers(body: Sequence[Row]) -> int:
+    """How many of the first rows have words, and no number, above columns of numbers."""
+    top = list(takewhile(lambda row: not any(map(_is_number, row)), body[:6]))
+    numeric = _numeric_columns(body[len(top) : len(top) + 20])
+    worded = [any(not _is_number_or_gap(row[at]) for at in numeric if at < len(row)) for row in top]
+    return max((at + 1 for at, has_words in enumerate(worded) if has_words), default=0)
+
+
+def _numeric_columns(rows: Sequence[Row]) -> list[int]:
+    columns = islice(zip(*(row for row in rows if _filled(row[:50])), strict=False), 50)
+    return [
+        at
+        for at, fields in enumerate(columns)
+        if all(map(_is_number_or_gap, fields)) and any(map(_is_number, fields))
+    ]
+
+
+def _is_number(field: str) -> bool:
+    return _is_number_or_gap(field) and field.strip().lower() not in MISSING_WORDS
 
 
 def _starts_with_header(rows: Sequence[Row]) -> bool:
