@@ -1,5 +1,8 @@
 """Which outline each molecule lies in."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numba
 import numpy as np
 import pandas as pd
@@ -7,7 +10,7 @@ import shapely
 
 from factorloom.errors import InputError
 from factorloom.io.molecules.outlines import Outlines
-from factorloom.io.molecules.packing import has_one_ring, in_turns, unpack
+from factorloom.io.molecules.packing import in_turns, unpack
 
 OUTSIDE, IN_SEVERAL = -1, -2
 # In tissue, under half of all molecules may lie in cells, but they lie more densely there.
@@ -20,19 +23,19 @@ class Assigner:
     """Finds molecules' cells through a grid that lists the outlines near each square."""
 
     def __init__(self, outlines: Outlines, by_plane: bool) -> None:
-        self.names, self.whole = outlines.packed_cells.index, outlines.packed_cells.to_numpy()
+        self.names, shapes = outlines.packed_cells.index, outlines.packed_cells.to_numpy()
         if not len(self.names):
             raise InputError("Molecules cannot be assigned: no outline of a cell encloses an area.")
-        shapes, self.cell = self.whole, np.arange(len(self.whole))
+        self.cell = np.arange(len(shapes))
         self.planes, self.layer = None, np.zeros(len(shapes), np.intp)
         if by_plane and outlines.planes is not None:
             shapes = outlines.planes["shape"].to_numpy()
             self.cell = self.names.get_indexer(outlines.planes.index)
             self.layer, planes = pd.factorize(outlines.planes["plane"].to_numpy(), sort=True)
             self.planes = planes.astype(float)
-        turns = (_flatten(unpack(shapes[turn])) for turn in in_turns(len(shapes)))
+        turns = (_flatten(shapes[turn]) for turn in in_turns(len(shapes)))
         flat = map(np.concatenate, zip(*turns, strict=True))
-        self.vertices, sizes, self.ends_ring, self.bounds = flat
+        self.vertices, self.ends_ring, sizes, self.bounds, self.areas = flat
         self.shape_starts = np.append(0, np.cumsum(sizes))
         self._build_grid()
         self.n_seen = self.n_inside = self.n_in_several = 0
@@ -43,7 +46,7 @@ class Assigner:
         points = np.column_stack([x, y]).astype(float, copy=False)
         layer = np.zeros(len(x), np.intp)
         if self.planes is not None and z is not None:
-            layer = np.searchsorted((self.planes[1:] + self.planes[:-1]) / 2, z)
+            layer = np.searchsorted((self.planes[1:] + self.planes[:-1]) / 2, z, "right")
             layer[~(np.abs(z - self.planes[layer]) <= np.diff(self.planes).min() / 2)] = -2
         square = self._square(points) @ [self.size[1], 1]
         order = np.argsort(square)  # neighbours in turn, so that their outlines stay in the cache
@@ -76,25 +79,19 @@ class Assigner:
         share = self.n_inside / max(self.n_seen, 1)
         if share >= 0.5 or not self.n_seen or (trusted and share > 0):
             return
-        field = shapely.box(*self.low, *self.high)
-        turns = (unpack(self.whole[turn]) for turn in in_turns(len(self.whole)))
-        area = sum(
-            shapely.area(shapes[shapely.intersects(shapes, field)]).sum() for shapes in turns
-        )
-        covered = area / max(field.area, 1e-300)
+        low, high = self.bounds[:, :2], self.bounds[:, 2:]
+        area = self.areas[((low <= self.high) & (high >= self.low)).all(axis=1)].sum()
+        covered = area / (self.layer.max() + 1) / max((self.high - self.low).prod(), 1e-300)
         if share < max(_LEAST_SHARE_INSIDE, _LEAST_ENRICHMENT * covered):
             spans = [
-                f"x {low[0]:.5g} to {high[0]:.5g} and y {low[1]:.5g} to {high[1]:.5g}"
-                for low, high in [
-                    (self.low, self.high),
-                    (self.origin, self.bounds[:, 2:].max(axis=0)),
-                ]
+                f"x {start[0]:.5g} to {end[0]:.5g} and y {start[1]:.5g} to {end[1]:.5g}"
+                for start, end in [(self.low, self.high), (self.origin, high.max(axis=0))]
             ]
             raise InputError(
                 f"Most molecules of {source} lie outside the outlines ({1 - share:.0%}), which may "
                 f"be mirrored, shifted or in other units. The molecules span {spans[0]}; the "
-                f"outlines {spans[1]}. If they are right, as when only some cells were outlined, "
-                "pass trust_outlines=True."
+                f"outlines {spans[1]}. If they are in pixels, give read_outlines a pixel_size. If "
+                "they are right, as when only some cells were outlined, pass trust_outlines=True."
             )
 
     def _build_grid(self) -> None:
@@ -123,23 +120,40 @@ class Assigner:
         return np.clip((points - self.origin) / self.step, 0, self.size - 1).astype(np.intp)
 
 
-def _flatten(shapes: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The vertices, how many each shape has, which of them end a ring, and each shape's bounds."""
-    sizes = shapely.get_num_coordinates(shapes)
-    ends_ring = _ring_ends(shapes, np.append(0, np.cumsum(sizes)))
-    return shapely.get_coordinates(shapes), sizes, ends_ring, shapely.bounds(shapes)
+def match_own(
+    outlines: Outlines, ids: pd.Series, read: Callable[[], Any], source: str, notes: list[str]
+) -> Outlines:
+    """A program's outlines under the `ids` of its cells, which are indexed by the batches' codes.
+
+    Some programs number the two apart. A pair then holds most of each other's molecules.
+    """
+    n_matched = int((outlines.packed_cells.index.get_indexer(ids) >= 0).sum())
+    if not n_matched and len(outlines.packed_cells):
+        assigner, counts = Assigner(outlines, by_plane=False), []
+        for batch in read():
+            pairs = pd.DataFrame(
+                {"cell": batch.cell, "at": assigner.assign(batch.x, batch.y, None)}
+            )
+            counts.append(pairs[pairs["cell"].isin(ids.index)].value_counts())
+        count = pd.concat(counts).groupby(["cell", "at"]).sum()
+        totals = np.maximum(*(count.groupby(key).transform("sum") for key in ("cell", "at")))
+        best = count[2 * count > totals].reset_index().query("at >= 0")
+        outlines = outlines.renamed(assigner.names[best["at"]], pd.Index(ids[best["cell"]]))
+        n_matched = len(best)
+        notes.append(f"The outlines of {source} have other ids, and were matched by position.")
+    if 2 * n_matched < len(ids):
+        notes.append(f"Only {n_matched:,} of the {len(ids):,} cells of {source} have an outline.")
+    return outlines
 
 
-def _ring_ends(shapes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-    """Marks the vertices after which a shape goes on with another ring. Few shapes do."""
-    several = np.flatnonzero(~has_one_ring(shapes))
-    parts, shape_of_part = shapely.get_parts(shapes[several], return_index=True)
-    rings, part_of_ring = shapely.get_rings(parts, return_index=True)
-    sizes = np.diff(starts)[several]
-    shift = (starts[several] - (np.cumsum(sizes) - sizes))[shape_of_part[part_of_ring]]
-    ends = np.zeros(starts[-1], bool)
-    ends[np.cumsum(shapely.get_num_coordinates(rings)) + shift - 1] = True
-    return ends
+def _flatten(packed: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The vertices and which of them end a ring; and each shape's size, bounds and area."""
+    shapes, several = unpack(packed), shapely.is_geometry(packed)  # few have several rings
+    vertices, sizes = shapely.get_coordinates(shapes), shapely.get_num_coordinates(shapes)
+    rings = shapely.get_num_coordinates(shapely.get_parts(shapely.boundary(shapes[several])))
+    ends_ring = np.zeros(len(vertices), bool)
+    ends_ring[np.flatnonzero(np.repeat(several, sizes))[np.cumsum(rings) - 1]] = True
+    return vertices, ends_ring, sizes, shapely.bounds(shapes), shapely.area(shapes)
 
 
 @numba.njit(nogil=True, cache=True)
@@ -159,11 +173,8 @@ def _locate(
         x, y = points[row, 0], points[row, 1]
         for entry in range(square_starts[squares[row]], square_starts[squares[row] + 1]):
             shape = listed[entry]
-            near = (
-                bounds[shape, 0] <= x <= bounds[shape, 2]
-                and bounds[shape, 1] <= y <= bounds[shape, 3]
-            )
-            if not near or layer[shape] != layers[row]:
+            left, low, right, high = bounds[shape]
+            if not (left <= x <= right and low <= y <= high) or layer[shape] != layers[row]:
                 continue
             inside = False  # whether a ray to the right crosses an odd number of edges
             for at in range(shape_starts[shape], shape_starts[shape + 1] - 1):

@@ -1,8 +1,8 @@
-"""Outlines of cells and nuclei, from vertex tables, GeoJSON, GeoParquet and Shapely objects."""
+"""Outlines of cells and nuclei, from whatever form a segmentation was saved in."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import shapely
 
-from factorloom.io.molecules import vendors
-from factorloom.io.molecules.columns import as_table
-from factorloom.io.molecules.geojson import from_geojson, from_geojson_file
+from factorloom.errors import InputError
+from factorloom.io.molecules import drawings, masks, vendors
+from factorloom.io.molecules.columns import FrameTable, as_table
 from factorloom.io.molecules.outline_tables import from_table
-from factorloom.io.molecules.packing import unpack
+from factorloom.io.molecules.packing import in_turns, pack, unpack
 from factorloom.io.molecules.polygons import unite
-from factorloom.io.molecules.shapes import from_hdf5, from_objects
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +34,7 @@ class Outlines:
         Where the cells were outlined in several planes, each packed `shape` with its `plane`.
     n_repaired, n_unusable : int
         How many outlines crossed themselves, and how many enclosed nothing and were left out.
+    notes : tuple of str
     """
 
     packed_cells: pd.Series
@@ -41,6 +42,7 @@ class Outlines:
     planes: pd.DataFrame | None = None
     n_repaired: int = 0
     n_unusable: int = 0
+    notes: tuple[str, ...] = ()
 
     @cached_property
     def cells(self) -> pd.Series:
@@ -61,38 +63,53 @@ class Outlines:
             positions = old.get_indexer(shapes.index)
             return shapes[positions >= 0].set_axis(new[positions[positions >= 0]].rename("cell"))
 
+        cells, nuclei = rename(self.packed_cells), rename(self.packed_nuclei)
         planes = None if self.planes is None else rename(self.planes)
-        counts = self.n_repaired, self.n_unusable
-        return Outlines(rename(self.packed_cells), rename(self.packed_nuclei), planes, *counts)
+        return replace(self, packed_cells=cells, packed_nuclei=nuclei, planes=planes)
 
 
 @dataclass(frozen=True)
 class OutlineFiles:
-    """Outlines of cells and of nuclei that are kept apart, as vendors keep them."""
+    """Outlines of cells and of nuclei that are kept apart under the same ids, as vendors do."""
 
     cell: Any = None
     nucleus: Any = None
 
 
-def read_outlines(source: Any) -> Outlines:
+def read_outlines(source: Any, *, nuclei: Any = None, pixel_size: Any = None) -> Outlines:
     """Read and repair the outlines of cells and nuclei.
 
     Parameters
     ----------
     source
-        A path to a vertex table, GeoJSON, GeoParquet or a vendor's folder; a DataFrame of vertices
-        (`cell`, `x`, `y`, and optionally `kind`, "cell" or "nucleus"); a GeoDataFrame; or a dict
-        or Series from each cell to its Shapely geometry or array of vertices.
+        A path to a label mask, ImageJ ROIs, Cellpose's outlines, a vertex table, GeoJSON,
+        GeoParquet or a vendor's folder; an array of labels; a DataFrame of vertices (`cell`, `x`,
+        `y`, and optionally `kind`, "cell" or "nucleus"); a GeoDataFrame; or a dict or Series from
+        each cell to its Shapely geometry or array of vertices.
+    nuclei : optional
+        Nuclei in any of these forms. Each goes to the cell that it lies in, whatever its label.
+    pixel_size : number or (x, y, z), optional
+        The size of a pixel in the molecules' units. One number leaves z as a plane's number.
     """
     if isinstance(source, Outlines):
+        if nuclei is not None or pixel_size is not None:
+            raise InputError("Give nuclei and pixel_size when the outlines are first read.")
         return source
-    if isinstance(source, str | PathLike) and Path(source).is_dir():
-        source = _in_folder(Path(source))
-    files = source if isinstance(source, OutlineFiles) else OutlineFiles(source)
-    parts = [] if files.cell is None else [_read_shapes(files.cell)]
+    if isinstance(source, str | PathLike) and Path(source).expanduser().is_dir():
+        source = _in_folder(Path(source).expanduser())
+    files, notes = source if isinstance(source, OutlineFiles) else OutlineFiles(source), list[str]()
+    parts = [] if files.cell is None else [read_shapes(files.cell, notes)]
     if files.nucleus is not None:
-        parts.append(_read_shapes(files.nucleus).assign(nucleus=True))
-    return _assemble(pd.concat(parts))
+        parts.append(read_shapes(files.nucleus, notes).assign(nucleus=True))
+    if nuclei is not None:
+        parts.append(in_cells(read_shapes(nuclei, notes), parts[0], notes))
+    if pixel_size is not None:
+        size = pd.to_numeric(np.ravel(pixel_size), errors="coerce")
+        if len(size) not in (1, 3) or not (np.isfinite(size) & (size > 0)).all():
+            raise InputError("A pixel's size is one positive number, or three for x, y and z.")
+        scale = np.diag([*size, 1] if len(size) == 3 else [*size, *size, 1, 1])
+        parts = [moved(part, scale) for part in parts]
+    return assemble(parts, notes)
 
 
 def combine_outlines(parts: list[Outlines]) -> Outlines:
@@ -111,6 +128,7 @@ def vendor_outlines(folder: Path, prefix: str, kind: vendors.Format) -> OutlineF
     """The files of outlines that a vendor puts beside its molecules."""
     files = {
         role: vendors.find_files(folder, stem).get(prefix)
+        or vendors.find_files(folder, stem.removesuffix("_2d")).get(prefix)  # Baysor before 0.7
         for role, stem in kind.outline_stems.items()
     }
     fields = folder / kind.outline_stems.get("cell", "")
@@ -121,27 +139,80 @@ def vendor_outlines(folder: Path, prefix: str, kind: vendors.Format) -> OutlineF
 
 def _in_folder(folder: Path) -> OutlineFiles | Path:
     for kind in sorted(vendors.FORMATS, key=lambda kind: -len(kind.outline_stems)):
-        stem = kind.outline_stems.get("cell")
-        if stem and len(prefixes := list(vendors.find_files(folder, stem))) == 1:
+        found = vendors.find_files(folder, stem) if (stem := kind.outline_stems.get("cell")) else {}
+        if len(prefixes := [p for p in found if not p.endswith("union")]) == 1:  # Proseg has both
             return vendor_outlines(folder, prefixes[0], kind) or folder
     return folder
 
 
-def _read_shapes(source: Any) -> pd.DataFrame:
-    if isinstance(source, Mapping) and "features" in source and "type" in source:
-        return from_geojson(source, "The GeoJSON")
-    if isinstance(source, Mapping | pd.Series):
-        return from_objects(source)
+def read_shapes(source: Any, notes: list[str]) -> pd.DataFrame:
+    """The rows of `shape_rows`, under the cells' names."""
+    name = "The segmentation"
     if isinstance(source, str | PathLike):
-        path = Path(source).expanduser()
-        if re.search(r"(?i)json(\.\w+)?$", path.name):
-            return from_geojson_file(path)
-        if fields := sorted(path.glob(vendors.FIELD_OUTLINES)):
-            return pd.concat(map(from_hdf5, fields))
-    return from_table(as_table(source))
+        source = Path(source).expanduser()
+        name = source.name
+    form = "outlines"
+    try:
+        form, read = _recognise(source)
+        if form == "labels":
+            return masks.from_mask(source, name, notes)
+        return from_table(FrameTable(read(source), name) if read else as_table(source), notes)
+    except InputError:
+        raise
+    except Exception as error:  # each decoder has errors of its own for a damaged file
+        raise InputError(f"{name} is not valid {form}, and may be damaged: {error!r}") from error
 
 
-def _assemble(found: pd.DataFrame) -> Outlines:
+def _recognise(source: Any) -> tuple[str, Callable[[Any], pd.DataFrame] | None]:
+    """The form's name, and the function that makes a table of it, if it is not one."""
+    if isinstance(source, Mapping) and {"features", "type"} <= source.keys():
+        return "GeoJSON", drawings.from_geojson
+    if isinstance(source, Mapping | pd.Series):
+        return "geometry", drawings.from_objects
+    if not isinstance(source, Path):
+        return "labels" if hasattr(source, "ndim") and hasattr(source, "dtype") else "data", None
+    if not source.exists():  # it may be a workbook's sheet
+        return "data", None
+    if source.suffix.lower() in masks.SUFFIXES:
+        return "labels", None
+    if re.search(r"(?i)json(\.\w+)?$", source.name):
+        return "GeoJSON", drawings.from_geojson
+    if rois := drawings.roi_files(source):
+        return "ImageJ ROI data", lambda _: drawings.from_rois(rois)
+    if fields := sorted(source.glob(vendors.FIELD_OUTLINES)):
+        return "HDF5", lambda _: pd.concat(map(drawings.from_hdf5, fields))
+    if ".txt" in source.suffixes and drawings.is_cellpose_text(source):
+        return "Cellpose text", drawings.from_cellpose_text
+    return "data", None
+
+
+def moved(rows: pd.DataFrame, matrix: np.ndarray) -> pd.DataFrame:
+    """The same rows after an affine map of x, y and z, in which planes stay level."""
+    shapes, turned, shift = rows["shape"].to_numpy(copy=True), matrix[:2, :2].T, matrix[:2, 3]
+    for turn in in_turns(len(shapes)) if not np.allclose(matrix, np.eye(4), 0, 1e-12) else ():
+        shapes[turn] = pack(shapely.transform(unpack(shapes[turn]), lambda xy: xy @ turned + shift))
+    return rows.assign(shape=shapes, plane=rows["plane"].to_numpy() * matrix[2, 2] + matrix[2, 3])
+
+
+def in_cells(nuclei: pd.DataFrame, cells: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    """Nuclei that were segmented apart, each named after the cell that holds most of its planes."""
+    nuclei, cells = nuclei.dropna(subset="shape"), cells[~cells["nucleus"]]
+    middles = shapely.point_on_surface(unpack(nuclei["shape"].to_numpy()))
+    one, cell = shapely.STRtree(unpack(cells["shape"].to_numpy())).query(middles, "intersects")
+    pairs = pd.DataFrame({"nucleus": nuclei.index[one], "cell": cells.index[cell]})
+    if min(nuclei["plane"].nunique(), cells["plane"].nunique()) > 1:
+        pairs = pairs[nuclei["plane"].to_numpy()[one] == cells["plane"].to_numpy()[cell]]
+    if pairs.empty:
+        raise InputError("No nucleus lies in a cell. Both must be outlined in the same image.")
+    best = pairs.value_counts().reset_index().drop_duplicates("nucleus").set_index("nucleus")
+    if n_lost := nuclei.index.nunique() - len(best):
+        notes.append(f"Nuclei left out, as they lie in no cell: {n_lost:,}.")
+    nuclei = nuclei[nuclei.index.isin(best.index)].assign(nucleus=True)
+    return nuclei.set_axis(pd.Index(best["cell"][nuclei.index]))
+
+
+def assemble(parts: list[pd.DataFrame], notes: list[str]) -> Outlines:
+    found = pd.concat(parts)
     codes, names = pd.factorize(found.index)
     usable = found["shape"].notna().to_numpy() & (codes >= 0)
 
@@ -155,4 +226,5 @@ def _assemble(found: pd.DataFrame) -> Outlines:
     # One height for each cell is no stack.
     stacked = len(cells) < is_cell.sum() and found["plane"][is_cell].nunique() > 1
     planes = found.loc[is_cell, ["shape", "plane"]].rename_axis("cell") if stacked else None
-    return Outlines(cells, nuclei, planes, int(found["mended"].sum()), int((~usable).sum()))
+    counts = int(found["mended"].sum()), int((~usable).sum())
+    return Outlines(cells, nuclei, planes, *counts, tuple(notes))
