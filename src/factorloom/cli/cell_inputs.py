@@ -30,7 +30,13 @@ class Inputs:
     ]
     outlines: Annotated[
         list[Path] | None,
-        option("FILE", "Outlines of cells and nuclei: once, or once for each input."),
+        option("FILE", "Outlines, ROIs or a label mask: once, or once for each input."),
+    ] = None
+    nuclei: Annotated[
+        list[Path] | None, option("FILE", "Nuclei in a file of their own, for each --outlines.")
+    ] = None
+    pixel_size: Annotated[
+        str | None, option("SIZE", "A pixel of --outlines in the molecules' units; or X,Y,Z.")
     ] = None
     no_outlines: Annotated[
         bool, flag("--no-outlines", "Leave out the outlines in an instrument's folder.")
@@ -55,7 +61,7 @@ class Inputs:
 
     @property
     def files(self) -> list[Path | None]:
-        return [*self.paths, *(self.outlines or ()), self.cells]
+        return [*self.paths, *(self.outlines or ()), *(self.nuclei or ()), self.cells]
 
 
 def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
@@ -86,7 +92,7 @@ _PYTHON_WORDS = {
         "Give --outlines once for each input, in the same order"
     ),
     "give {sample: table} and {sample: outlines}": "give each sample's table and --outlines apart",
-    "Open it with spatialdata.read_zarr, and pass the object": "Pass --no-outlines",
+    "give read_outlines a pixel_size": "give --pixel-size",
     "Lower min_mean_count": "Lower --min-mean-count",
     " work_dir": " --work-dir",
     "Raise max_iter": "Raise --max-iter",

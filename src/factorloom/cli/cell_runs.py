@@ -12,6 +12,7 @@ from factorloom.cli.cell_choice import chosen_cells, chosen_genes
 from factorloom.cli.cell_inputs import Inputs
 from factorloom.cli.common import say, split_names
 from factorloom.errors import InputError
+from factorloom.io.molecules.outlines import read_outlines
 from factorloom.io.molecules.reader import read_molecules
 from factorloom.io.molecules.stream import Molecules
 from factorloom.io.results.output import results_folder, work_folder
@@ -123,6 +124,15 @@ def _open(inputs: Inputs) -> Molecules:
     outlines: Any = inputs.outlines or None
     if outlines and inputs.no_outlines:
         raise InputError("Give --outlines or --no-outlines, not both.")
+    if inputs.nuclei or inputs.pixel_size:
+        nuclei: list[Any] = inputs.nuclei or [None] * len(outlines or ())
+        if not outlines or len(nuclei) != len(outlines):
+            raise InputError("--pixel-size needs --outlines, and so does each --nuclei.")
+        size = inputs.pixel_size and inputs.pixel_size.split(",")
+        outlines = [
+            read_outlines(cells, nuclei=inner, pixel_size=size)
+            for cells, inner in zip(outlines, nuclei, strict=True)
+        ]
     if outlines and len(outlines) == 1:
         outlines = outlines[0]
     return read_molecules(

@@ -40,6 +40,7 @@ class Source:
     path: Path | None = None
     named_by_user: bool = False
     in_store: bool = False
+    store: stores.Points | None = None  # unless the user chose other cells than the store's
     ids_are_global: bool = False  # whether the format or the user vouches for that
     filters: Filters = field(default_factory=Filters)
 
@@ -127,9 +128,13 @@ def attach_outlines(sources: list[Source], outlines: Any) -> list[Source]:
     return [
         source
         if given is None
-        else replace(source, outlines=None if given is False else given, own_outlines=False)
+        else replace(source, outlines=_in_store(source, given), own_outlines=False)
         for source, given in zip(sources, each, strict=True)
     ]
+
+
+def _in_store(source: Source, outlines: Any) -> Any:
+    return None if outlines is False else source.store.named(outlines) if source.store else outlines
 
 
 def _vendor_files(folder: Path) -> list[Path]:
@@ -161,7 +166,7 @@ def _from_file(path: Path, chosen: Mapping[str, str | None], in_folder: bool = F
 def _from_points(
     name: str, points: stores.Points, chosen: Mapping[str, str | None], path: Path | None = None
 ) -> Source:
-    details = {"path": path, "outlines": points.outlines, "in_store": True}
+    details = {"path": path, "outlines": points.outlines, "in_store": True, "store": points}
     return _describe(name, points.tables, chosen, points.keys, **details)
 
 
@@ -176,7 +181,7 @@ def _describe(
     kind = vendors.recognise(table.names)
     # A store names its gene and cell columns, but CosMx's cells take more than one to tell.
     usual = {role: name for role, name in (stored or {}).items() if name in table.names}
-    usual = {} if "assigned" in kind.roles else usual
+    usual = {r: n for r, n in usual.items() if r in ("x", "y") or "assigned" not in kind.roles}
     columns = vendors.find_columns(table.names, kind.roles, table.name, usual | dict(chosen))
     if absent := [role for role in ("x", "y", "gene") if role not in columns]:
         raise InputError(
@@ -190,6 +195,6 @@ def _describe(
             for role in {"assigned", "field"} - set(chosen):
                 columns.pop(role, None)
             if own is not None and "cell" in columns:
-                details["outlines"] = None
+                details["outlines"] = details["store"] = None
     vouched = "field" in chosen or kind is not vendors.PLAIN
     return Source(name, tables, kind, columns, ids_are_global=vouched, **details)

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
+from factorloom.io.molecules.assignment import match_own
 from factorloom.io.molecules.cell_table import Sheet, match_cells
 from factorloom.io.molecules.outlines import Outlines, combine_outlines, read_outlines
 from factorloom.io.molecules.scan import MoleculeBatch, Scan, Wanted
@@ -56,6 +57,7 @@ class Molecules:
         self._begun: dict[Wanted, _Pass] = {}
         self._fields: tuple[pd.DataFrame, np.ndarray] | None = None
         self._outlines_read: dict[int, Outlines] = {}
+        self._told: list[str] = []  # how outlines were matched with cells
 
     def __repr__(self) -> str:
         samples = name_some(source.name for source in self.sources)
@@ -159,7 +161,7 @@ class Molecules:
             notes.append(f"Outlines that crossed themselves were repaired: {repaired:,}.")
         if unusable := sum(read.n_unusable for read in self._outlines_read.values()):
             notes.append(f"Outlines left out, as they lack a coordinate or an area: {unusable:,}.")
-        return notes
+        return notes + [n for read in self._outlines_read.values() for n in read.notes] + self._told
 
     @property
     def formats(self) -> list[str]:
@@ -243,6 +245,10 @@ class Molecules:
         sentences = [note for some in notes for note in some]
         if len({"z" in source.columns for source in self.sources}) > 1:
             sentences.append("Only some inputs have z, so it was left out.")
+        for number, source in enumerate(self.sources):
+            if source.store and ("cell" in source.columns or callable(source.outlines)):
+                own = ids["id"][ids["input"] == number]
+                source.store.describe(table, own, source.outlines, sentences)
         if self.sheet:
             joined, listed = self.sheet.join(ids)
             for name, values in joined.items():
@@ -279,6 +285,9 @@ class Molecules:
 
     def _named(self, source: Source, number: int) -> Outlines:
         found = self._read(source)
+        if "cell" in source.columns and source.own_outlines and "sample" not in source.columns:
+            ids = self._summary.ids.reset_index(drop=True).query(f"input == {number}")["id"]
+            found = match_own(found, ids, self.batches, source.label, self._told)
         if "cell" not in source.columns or (source.own_outlines and "sample" not in source.columns):
             if len(self.sources) == 1:
                 return found
@@ -295,6 +304,8 @@ class Molecules:
                 "the same ids, and a column 'sample' where samples share ids; or pass "
                 "columns={'cell': None} to assign the molecules by outline."
             )
+        if not shared and 2 * (n_used := (positions >= 0).sum()) < len(labels):
+            self._told.append(f"Outlines that belong to no cell: {len(labels) - n_used:,}.")
         return found.renamed(labels[positions[positions >= 0]], ids.index[own][positions >= 0])
 
 
