@@ -242,3 +242,56 @@ def test_assignment_agrees_with_shapely(seed, n_cells):
     found = read_molecules(points(x, y), outlines=outlines, trust_outlines=True).to_pandas()
     np.testing.assert_array_equal(found["x"], x[alone])
     assert found["cell"].tolist() == outlines.cells.index[inside.argmax(axis=0)[alone]].tolist()
+
+
+@pytest.mark.parametrize("names", [["T", "B", "T"], ["T", "T", "T"], ["T", None, "B"]])
+def test_names_that_do_not_tell_cells_apart_give_way_to_ids(tmp_path, names):
+    named = dict(zip(SHAPES, names, strict=True))
+    found = features(lambda cell: {"id": cell, "properties": {"name": named[cell]}})
+    frame = pd.DataFrame({"name": names, "id": list(SHAPES), "geometry": SHAPES.values()})
+    for source in ({"type": "FeatureCollection", "features": found}, frame):
+        assert_same(read_outlines(source).cells, SHAPES)
+
+
+def test_a_repeated_label_is_a_cells_pieces_and_a_class_is_not():
+    frame = pd.DataFrame({"geometry": [box(at, 0, at + 0.5, 1) for at in range(4)]})
+    assert list(read_outlines(frame.assign(label=[5, 5, 6, 7])).cells.index) == ["5", "6", "7"]
+    classed = read_outlines(frame.assign(label=["T", "T", "B", "B"]))
+    assert (len(classed.cells), "'label'" in classed.notes[0]) == (4, True)
+
+
+def test_geoarrow_and_an_index_that_is_a_range(tmp_path):
+    geopandas = pytest.importorskip("geopandas")
+    frame = geopandas.GeoDataFrame(geometry=list(SHAPES.values()), index=pd.RangeIndex(1, 4))
+    for encoding in ("WKB", "geoarrow"):
+        frame.to_parquet(tmp_path / "cells.parquet", geometry_encoding=encoding)
+        assert_same(
+            read_outlines(tmp_path / "cells.parquet").cells, frame.geometry.rename(str).to_dict()
+        )
+
+
+@pytest.mark.parametrize("name", ["segmentation_polygons_2d.json", "segmentation_polygons.json"])
+def test_baysors_numbered_outlines_are_matched_by_position(tmp_path, name):
+    spots = points([21, 1, 2], 1, cell=["CR-1", "CR-2", "CR-2"], is_noise=False)
+    spots.to_csv(tmp_path / "segmentation.csv", index=False)
+    shapes = [s.__geo_interface__ | {"cell": at} for at, s in enumerate(SHAPES.values())]
+    (tmp_path / name).write_text(json.dumps({"type": "GeometryCollection", "geometries": shapes}))
+    expected = {"CR-1": SHAPES["pieces"], "CR-2": SHAPES["7"]}
+    assert_same(read_molecules(tmp_path).outlines.cells, expected)
+    spots.assign(y=50).to_csv(tmp_path / "segmentation.csv", index=False)
+    molecules = read_molecules(tmp_path)
+    assert molecules.outlines.cells.empty
+    assert "Only 0 of the 2 cells" in molecules.notes[-1]
+
+
+def test_outlines_of_no_cell_are_counted():
+    molecules = read_molecules(points([1], 1, cell=7), outlines=SHAPES)
+    assert len(molecules.outlines.cells) == 1
+    assert molecules.notes == ["Outlines that belong to no cell: 2."]
+
+
+def test_prosegs_folder_gives_its_cell_polygons(tmp_path):
+    found = features(lambda cell: {"properties": {"cell": cell}})
+    (tmp_path / "cell-polygons.geojson").write_text(json.dumps({"features": found}))
+    (tmp_path / "union-cell-polygons.geojson").write_text(json.dumps({"features": found[:1]}))
+    assert_same(read_outlines(tmp_path).cells, SHAPES)

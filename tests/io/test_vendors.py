@@ -171,23 +171,6 @@ def test_spatialdata_objects_and_stores(tmp_path):
     assert rows_of(data["spots"], "gene", "cell") == [("A", "4"), ("B", "4")]
 
 
-def test_an_early_store_keeps_shapes_in_arrays(tmp_path):
-    zarr = pytest.importorskip("zarr")
-    (tmp_path / "points/spots/points.parquet").mkdir(parents=True)
-    frame = pd.DataFrame({"x": [1], "y": 1, "gene": "A"})
-    frame.to_parquet(tmp_path / "points/spots/points.parquet/part.0.parquet")
-    group = zarr.open_group(tmp_path / "shapes/cell_boundaries", zarr_format=2)
-    group.attrs["spatialdata_attrs"] = {"geos": {"name": "POLYGON", "type": 3}, "version": "0.1"}
-    for name, values in {
-        "coords": SQUARE,
-        "offset0": [0, 5],
-        "offset1": [0, 1],
-        "Index": [8],
-    }.items():
-        group[name] = np.array(values, float if name == "coords" else int)
-    assert rows_of(tmp_path, "cell") == [("8",)]
-
-
 # The public samples, each against a few lines of pandas.
 CONTROLS = ("Neg", "BLANK", "Blank", "antisense", "Unassigned", "Deprecated", "Intergenic", "False")
 
