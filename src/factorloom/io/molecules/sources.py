@@ -35,6 +35,7 @@ class Source:
     path: Path | None = None
     named_by_user: bool = False
     in_store: bool = False
+    store: stores.Points | None = None  # unless the user chose other cells than the store's
     chosen: Chosen = field(default_factory=dict)  # the columns that the user named
     genes: tuple[str, ...] = ()  # each table's, where no column has them
     notes: tuple[str, ...] = ()
@@ -193,9 +194,13 @@ def attach_outlines(sources: list[Source], outlines: Any) -> list[Source]:
     return [
         source
         if given is None
-        else replace(source, outlines=None if given is False else given, own_outlines=False)
+        else replace(source, outlines=_in_store(source, given), own_outlines=False)
         for source, given in zip(sources, each, strict=True)
     ]
+
+
+def _in_store(source: Source, outlines: Any) -> Any:
+    return None if outlines is False else source.store.named(outlines) if source.store else outlines
 
 
 def _vendor_files(folder: Path) -> list[Path]:
@@ -223,7 +228,7 @@ def _from_file(path: Path, chosen: Chosen, encoding: str | None, in_folder: bool
 
 
 def _from_points(name: str, points: stores.Points, chosen: Chosen, path: Any = None) -> Source:
-    details = {"path": path, "outlines": points.outlines, "in_store": True}
+    details = {"path": path, "outlines": points.outlines, "in_store": True, "store": points}
     return _describe(name, points.tables, chosen, points.keys, **details)
 
 
@@ -242,7 +247,7 @@ def _describe(
         details["notes"] = (f"Rows of words under the header were skipped: {skipped}.",)
     # A store names its gene and cell columns, but CosMx's cells take more than one to tell.
     usual = {role: name for role, name in (stored or {}).items() if name in table.names}
-    usual = {} if "assigned" in kind.roles else usual
+    usual = {r: n for r, n in usual.items() if r in ("x", "y") or "assigned" not in kind.roles}
     columns = vendors.find_columns(table.names, kind.roles, table.name, usual | dict(chosen))
     is_umi = "count" in columns and table.names[columns["count"]].lower() == "umi"
     if is_umi and _kinds(table, [columns["count"]]) == "t":  # the barcode itself, and no count
@@ -253,7 +258,7 @@ def _describe(
             for role in {"assigned", "field"} - set(chosen):
                 columns.pop(role, None)
             if own is not None and "cell" in columns:
-                details["outlines"] = None
+                details["outlines"] = details["store"] = None
     genes = ("spots",) * len(tables) if chosen.get("gene", "") is None else ()
     source = Source(name, tables, kind, columns, chosen=chosen, genes=genes, **details)
     if absent := [role for role in "xy" if role not in columns]:
