@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 
 import factorloom as fl
 from factorloom.cli.app import app
+from factorloom.cli.cell_choice import chosen_genes
 from factorloom.errors import InputError
 from factorloom.io.results.csv_files import write_csv
 
@@ -88,6 +89,14 @@ def test_ids_that_start_again_are_refused_and_the_advice_works(name, first, stit
         counts(frame)
     assert counts(frame, columns={"field": name}) == (2400, 40, 3, 1)
     assert counts(frame, columns={"field": None}, unassigned=0)[1] == 19 + first
+
+
+def test_an_instruments_names_do_not_vouch_for_a_scripts_ids():
+    frame = image(9, 50).rename(columns={"x": "global_x", "y": "global_y"})
+    assert counts(frame) == (540, 9, 3, 1)
+    moved = frame.assign(global_x=frame["global_x"] + 500, part="b")
+    with pytest.raises(InputError, match="'part'"):
+        counts(pd.concat([frame.assign(part="a"), moved]))
 
 
 def test_ids_that_start_again_at_two_levels():
@@ -219,6 +228,8 @@ def test_labels_guarded_against_spreadsheets_read_back(tmp_path):
     molecules = fl.read_molecules(tmp_path / "m.csv", cells=tmp_path / "cells.csv")
     assert molecules.cell_table["type"].to_dict() == {"-neg": "+pos", "2": "b"}
     assert set(molecules.gene_names) == {"=x", "'UTR", "MALAT1"}
+    write_csv(pd.DataFrame({"gene": ["=x"]}), tmp_path / "genes.csv", index=False)
+    assert chosen_genes([str(tmp_path / "genes.csv")]) == ["=x"]
 
 
 @pytest.mark.parametrize("name", ["count", "umi"])

@@ -13,6 +13,7 @@ from factorloom.io.studies.columns import find_columns
 from factorloom.io.tables.files import open_table
 from factorloom.io.tables.labels import encode_labels
 from factorloom.io.tables.numbers import parse_numbers
+from factorloom.io.tables.text import label_text
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _GENE_HEADINGS = ("gene", "genes", "symbol", "gene_symbol", "gene_name", "name", "x")
@@ -41,7 +42,7 @@ def _genes_in(path: Path) -> list[str]:
     listed = [gene for rows in table.batches([position]) for gene in rows.columns[0].to_pylist()]
     if not headed:
         listed = [*(table.names[:1] if listed else table.names), *listed]
-    return [str(gene).strip() for gene in listed if gene and str(gene).strip()]
+    return [label_text(gene) for gene in listed if gene and str(gene).strip()]
 
 
 def chosen_cells(cells: pd.DataFrame, rules: Sequence[str]) -> pd.Index:

@@ -20,7 +20,8 @@ from factorloom.io.results.model_file import read_model, write_model
 from factorloom.io.results.schema import fill, from_tree, to_tree
 from factorloom.io.results.trees import reporting_damage
 from factorloom.io.studies.columns import find_columns
-from factorloom.io.tables.labels import NO_LABEL, encode_labels, normalise_labels
+from factorloom.io.tables.labels import encode_labels, normalise_labels
+from factorloom.io.tables.text import NO_LABEL
 from factorloom.randomness import seed_of
 from factorloom.streaming.backend import open_backend
 from factorloom.streaming.held import Held, hold

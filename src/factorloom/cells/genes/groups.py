@@ -11,7 +11,7 @@ from scipy import sparse
 from factorloom.cells.passes.arrays import Floats
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import find_columns, one_spelling, typed
-from factorloom.io.tables.labels import NO_LABEL
+from factorloom.io.tables.text import NO_LABEL
 from factorloom.studies.design import Design, distinct_labels, label_text
 
 Codes = NDArray[np.intp]

@@ -50,7 +50,7 @@ class ExtraColumn:
             if more := n_cells - len(self._seen):
                 self._seen = np.pad(self._seen, [(0, more), (0, 0)], constant_values=_UNSEEN)
             firsts, self._n_rows = np.zeros(len(codes), bool), self._n_rows + len(codes)
-            self.n_changes += np.count_nonzero(codes[1:] != codes[:-1])
+            self.n_changes += int(np.count_nonzero(codes[1:] != codes[:-1]))
             places = frozen(cells[rows]), frozen(x[rows]), frozen(y[rows])
             self.varies |= _follow(*places, codes, self._seen, self.sums, firsts)
             if not self.varies and firsts.any():

@@ -59,7 +59,7 @@ class Unassigned:
         self.doubted, self.notes = list[str](), list[str]()
 
     def __call__(self, ids: pa.Array) -> list[str]:
-        if self.source.format.stem:
+        if "assigned" in self.source.columns:
             return self.markers
         odd = ids.filter(pc.match_substring_regex(ids, r"^(0|-\d+|\D+)$")).to_pylist()
         odd = sorted(set(odd) - {*self.markers, *self.doubted})
@@ -79,8 +79,8 @@ class Unassigned:
     def _sample(self, odd: list[str]) -> pd.DataFrame:
         """Molecules from the first batches that hold each of these ids, and any other."""
         roles = self.source.columns.keys() & {"x", "y", "cell", "field", "sample"}
-        random, parts, examined = np.random.default_rng(0), [], np.zeros(len(odd) + 1)
-        ids = CellIds(Vocabulary(lambda new: self.markers))
+        random, examined = np.random.default_rng(0), np.zeros(len(odd) + 1)
+        ids, parts = CellIds(Vocabulary(lambda new: self.markers)), list[pd.DataFrame]()
         for batch in self.source.batches({role: self.source.columns[role] for role in roles}):
             codes = np.flatnonzero(np.bincount(ids.written.encode(batch["cell"]) + 1)[1:])
             met = pc.index_in(ids.written.spell(codes), pa.array(odd)).fill_null(-1).unique()
@@ -158,5 +158,5 @@ def _n_repeated(extra: ExtraColumn) -> int:
     if re.fullmatch(_GROUP, simplify(extra.name)):
         repeated |= gap < 0.5 * reach
         if 2 * np.count_nonzero(sums[:, 1, 0]) > len(sums):
-            return np.count_nonzero(sums[:, 1, 0])
+            return int(np.count_nonzero(sums[:, 1, 0]))
     return repeated.sum() * (4 * repeated.sum() > len(both))

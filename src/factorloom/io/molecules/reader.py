@@ -55,7 +55,8 @@ def read_molecules(
         Of the molecules' and the sheet's text, such as "cp1250". By default it is detected.
     """
     filters: dict[str, Any] = {"keep_controls": keep_controls, "trust_outlines": trust_outlines}
-    filters["unassigned"] = None if unassigned is None else tuple(chosen_labels(unassigned))
+    if (markers := chosen_labels(unassigned)) is not None:
+        filters["unassigned"] = tuple(markers)
     filters = {name: value for name, value in filters.items() if value is not None}
     filters |= {} if min_quality is ... else {"min_quality": min_quality}
     sheet = None if cells is None else Sheet(cells, encoding)
@@ -73,7 +74,7 @@ def read_molecules(
             found, sheet = item.sources, sheet or item.sheet
         for each in found:
             full = name if len(found) == 1 else f"{name}/{each.name}"
-            naming = {"name": full, "named_by_user": True} if name else {}
+            naming: Any = {"name": full, "named_by_user": True} if name else {}
             sources.append(replace(each, **filters | naming))
     if not sources:
         raise InputError("No input was given.")

@@ -21,7 +21,8 @@ from factorloom.io.molecules.fields import Fields, Unassigned, check_fields
 from factorloom.io.molecules.outlines import Outlines
 from factorloom.io.molecules.sources import Source
 from factorloom.io.tables.files import BATCH_ROWS, reading
-from factorloom.io.tables.labels import NO_LABEL, TEXT, Vocabulary, encode_labels
+from factorloom.io.tables.labels import TEXT, Vocabulary, encode_labels
+from factorloom.io.tables.text import NO_LABEL
 from factorloom.threads import helper_threads
 
 MOST_GENES, MOST_CELLS, MOST_COUNT = 250_000, 20_000_000, 1_000_000
@@ -75,8 +76,8 @@ class Scan:
         self.ids = CellIds(Vocabulary(self.unassigned))
         self.assigner = Assigner(outlines, "z" in source.columns) if outlines else None
         vouched = source.chosen.get("sample" if "field" in source.columns else "field", "") is None
-        located = not (vouched or source.format.stem or self.assigner)
-        self.extras = [ExtraColumn(name, located) for name in source.extras]
+        self.extras = [ExtraColumn(name, not (vouched or outlines)) for name in source.extras]
+        self._matches: dict[str, np.ndarray] = {}  # of each pattern, with the genes' names
         self._samples, self._has_z = Vocabulary(), "z" in source.columns
 
     @property
@@ -133,9 +134,9 @@ class Scan:
 
         def drop(reason: str, unwanted: np.ndarray) -> None:
             """A molecule is counted under the first reason that applies."""
-            if len(rows := np.flatnonzero(unwanted & keep)):
-                self.dropped += {reason: len(rows) if counts is None else int(counts[rows].sum())}
-                keep[rows] = False
+            if n := int(np.count_nonzero(unwanted := unwanted & keep)):
+                self.dropped += {reason: n if counts is None else int(counts[unwanted].sum())}
+                keep[:] ^= unwanted
 
         keep, sound = np.ones((2, len(batch)), bool)
         drop("unassigned", cell < 0)
@@ -185,19 +186,22 @@ class Scan:
         return z if self._has_z else None
 
     def _faults(self, batch: Batch, gene: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        def named(pattern: str) -> np.ndarray:
-            matches = np.append(pc.match_substring_regex(self.genes.text, pattern), False)
-            return matches[gene] if matches.any() else np.False_
-
-        yield "no gene name", (gene < 0) | named(self.source.format.no_gene)
+        yield "no gene name", gene < 0
+        yield from self._named("no gene name", self.source.format.no_gene, gene)
         if "is_gene" in batch and not self.source.keep_controls:
             yield "control probe", batch.flags("is_gene") == 0
         elif not self.source.keep_controls:
-            yield "control probe", named(vendors.CONTROLS)
+            yield from self._named("control probe", vendors.CONTROLS, gene)
         if "quality" in batch and self.source.min_quality is not None:
             yield "low quality", batch.numbers("quality") < self.source.min_quality
         if "passed" in batch:
             yield "low quality", batch.flags("passed") == 0
+
+    def _named(self, reason: str, pattern: str, gene: np.ndarray) -> list[tuple[str, np.ndarray]]:
+        known = self._matches.get(pattern, np.zeros(0, bool))
+        new = pc.match_substring_regex(self.genes.text[len(known) :], pattern)
+        known = self._matches[pattern] = np.append(known, np.asarray(new, bool))
+        return [(reason, np.append(known, False)[gene])] if known.any() else []
 
     def _check_one_sample(self, batch: Batch) -> None:
         """Samples overlap in x and y, so one set of outlines cannot sort their molecules."""

@@ -9,14 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from factorloom.io.tables.hashing import Numbering, fingerprints, translate
-from factorloom.io.tables.numbers import tidy_text
+from factorloom.io.tables.text import tidy_labels
 
-# What R and pandas write for no value. "None" may well be a treatment.
-NO_LABEL = ("NA", "NaN", "nan", "<NA>", "N/A", "#N/A")
 TEXT = pa.large_string()
 _BYTE_TYPES = (pa.string(), TEXT, pa.binary(), pa.large_binary())
-# Careless conversions leave b'CXCR4' for CXCR4, and 7.0 for 7.
-_WRAPPED = r"^(?:b'(.*)'|(-?\d+)\.0)$"
+_WRAPPED = r"^b'(.*)'$"  # careless conversions leave b'CXCR4' for CXCR4
 _SHORTENED = r"^\d(\.\d+)?[eE]\+0[0-6]$"  # R writes 100000 as 1e+05
 
 
@@ -88,9 +85,7 @@ class Vocabulary:
         return translate(numbers, codes)
 
     def _learn(self, text: pa.Array) -> np.ndarray:
-        text = tidy_text(text.fill_null(""))
-        if pc.any(pc.or_(pc.starts_with(text, "b'"), pc.ends_with(text, ".0"))).as_py():
-            text = pc.replace_substring_regex(text, _WRAPPED, r"\1\2")
+        text = tidy_labels(pc.replace_substring_regex(text.fill_null(""), _WRAPPED, r"\1"))
         if pc.any(pc.match_substring(text, "+0")).as_py():
             short = pc.match_substring_regex(text, _SHORTENED)
             spelled = _as_text(text.filter(short).cast(pa.float64()).to_numpy())
