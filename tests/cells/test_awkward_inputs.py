@@ -122,10 +122,12 @@ def test_one_giant_among_sparse_cells_takes_bounded_memory():
     assert len(model.examples_) < 50_000
 
 
-def test_a_count_column_is_the_same_as_repeated_rows():
+def test_a_count_is_fitted_whole_where_rows_at_one_place_are_repeats():
     counts = np.arange(len(TABLE)) % 3
     counted, repeated = fit(TABLE.assign(count=counts)), fit(TABLE.loc[TABLE.index.repeat(counts)])
-    pd.testing.assert_frame_equal(counted.weights_, repeated.weights_)
+    assert counted.genes_["molecules"].sum() == counts.sum()
+    assert repeated.dropped_["repeated detection"] >= np.count_nonzero(counts == 2)
+    np.testing.assert_allclose(counted.weights_, repeated.weights_, atol=0.05)
 
 
 def test_runs_keep_their_cells_apart_and_a_smaller_panel_is_no_evidence():

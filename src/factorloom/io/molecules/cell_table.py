@@ -108,8 +108,8 @@ class Sheet:
     """A table with a row for each cell, or for each sample."""
 
     def __init__(self, source: Any, encoding: str | None = None) -> None:
-        if isinstance(source, str | PathLike) and Path(source).suffix.lower() == ".h5ad":
-            source = _read_obs(Path(source).expanduser())
+        path = Path(source if isinstance(source, str | PathLike) else "").expanduser()
+        source = _read_obs(path) if path.suffix.lower() == ".h5ad" and path.exists() else source
         source = source.obs if hasattr(source, "obs_names") else source
         self.table = table = as_table(source, encoding)
         self.keys = vendors.find_cell_columns(table.names, vendors.CELL_ROLES, table.name)

@@ -51,7 +51,7 @@ class Fields:
 
 
 class Unassigned:
-    """Picks the ids that mean "in no cell". Unless the format or the user says, places do."""
+    """Picks the ids that mean "in no cell". Doubtful ones are judged by their places."""
 
     def __init__(self, source: Source) -> None:
         self.source, kind, given = source, source.format, source.unassigned
@@ -120,8 +120,11 @@ class Unassigned:
         side_by_side = len(cells) == 1 or np.hypot(*cells[["x", "y"]].std()) > usual
         sparse = 2 * len(own) * usual**2 < sizes.mean() * width**2
         around = 2 * held >= len(cells) and (sparse or held >= 5)
-        if width > 10 * usual or (side_by_side and usual > 0 and (around or name != "0")):
+        far_wider = width > 10 * usual and (held >= 5 or name in NO_CELL)
+        if far_wider or (side_by_side and usual > 0 and (around or name in NO_CELL)):
             return True
+        if name not in NO_CELL and not name[-1].isdigit():
+            return False  # a word such as "neuron" is a cell until shown otherwise
         raise InputError(
             f"In {self.source.label} the molecules with the id {name!r} may be in no cell. If so, "
             f"pass unassigned=[{name!r}]; if they are a cell, pass unassigned=['-1']."

@@ -47,7 +47,7 @@ class Source:
     @property
     def label(self) -> str:
         """What messages call it."""
-        return self.tables[0].name
+        return self.tables[0].name + (" and the other files" if len(set(self.genes)) > 1 else "")
 
     @property
     def extras(self) -> dict[str, int]:

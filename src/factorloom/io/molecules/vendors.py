@@ -126,7 +126,7 @@ FORMATS = (
 )
 # Formats without a header, by their delimiter and columns: n holds numbers, z the least, t text.
 HEADERLESS = {
-    r"\tnnzt.?": Format("Resolve", "", {"x": "1", "y": "2", "z": "3", "gene": "4"}, "5"),
+    r"\tnnzt.*": Format("Resolve", "", {"x": "1", "y": "2", "z": "3", "gene": "4"}, "5"),
     r";znn": Format("Big-FISH", "", {"z": "1", "y": "2", "x": "3"}),
 }
 
