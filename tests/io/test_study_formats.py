@@ -238,7 +238,7 @@ def test_tcga_aliquots_against_patients_samples_and_other_assays():
 
 def test_ids_are_not_matched_by_chance():
     numbered = SHEET.assign(sample=range(1, 13))
-    with pytest.raises(InputError, match=r"no sample id in common.*'1'.*'ctrl_K12'"):
+    with pytest.raises(InputError, match=r"no sample id in common.*'12'.*'ctrl_K12'"):
         read_studies(matrix(form="ctrl_{}"), samples=numbered)
     twice = matrix(form="{}_count").join(matrix(form="{}_tpm").iloc[:, 1:])
     with pytest.raises(InputError, match="match the same rows"):
@@ -281,7 +281,7 @@ def test_a_name_unlike_the_others_is_still_a_feature(odd):
 
 def test_labels_follow_one_rule_and_results_read_back(tmp_path):
     sites = ["Oslo", "\uff2f\uff53\uff4c\uff4f", "7", " 7.0", "-neg", "-neg"] * 2
-    table = COUNTS.rename(columns={GENES[0]: "-ctrl"}, index={"K1": "=K1"})
+    table = COUNTS.rename(columns={GENES[0]: "-CT1"}, index={"K1": "=K1"})
     write_csv(table.assign(site=sites), tmp_path / "t.csv")
     check(data := read_studies(tmp_path / "t.csv"), table)
     assert (data.X.index[0], set(data.study)) == ("=K1", {"Oslo", "7", "-neg"})

@@ -12,9 +12,9 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
 from factorloom.io.studies.columns import plain_name, refuse_repeats
-from factorloom.io.studies.ids import Ids, find_id_column
-from factorloom.io.studies.options import Reading, StudyFile
-from factorloom.io.studies.shapes import blanked, check_size, gather_samples, reshape
+from factorloom.io.studies.ids import Ids, find_id_column, stems
+from factorloom.io.studies.options import Reading, StudyFile, check_size
+from factorloom.io.studies.shapes import gather_samples, reshape
 from factorloom.io.studies.tools import STAR_COLUMNS
 from factorloom.io.tables.files import ParquetTable, Table, open_table, open_tables
 from factorloom.io.tables.loaded import LoadedTable
@@ -41,27 +41,12 @@ def load_studies(sources: Any, reading: Reading) -> dict[str, StudyFile]:
     return gather_samples(loaded, reading)
 
 
-def load_sheet(source: Any, files: dict[str, StudyFile], reading: Reading) -> LoadedTable:
-    """The sample sheet, with a row for each sample."""
+def load_sheet(source: Any, reading: Reading) -> LoadedTable:
     if isinstance(source, pd.DataFrame):
-        sheet = _from_frame(source, "The sample sheet")
-    elif isinstance(source, str | PathLike) and Path(source).suffix.lower() not in ANNDATA_SUFFIXES:
-        sheet = _read(open_table(source, reading.encoding, reading.delimiter), reading)
-    else:
+        return _from_frame(source, "The sample sheet", reading)
+    if not isinstance(source, str | PathLike) or Path(source).suffix.lower() in ANNDATA_SUFFIXES:
         raise InputError("The sample sheet must be a table: a file or a DataFrame.")
-    file = next(iter(files.values()))
-    rows = file.table.labels(0) if file.samples is None else file.samples
-    offered = Ids([*file.table.names[1:], *rows.dropna()])
-    down, across = (Ids(own).likeness(offered) for own in (sheet.labels(0), sheet.names[1:]))
-    if (
-        across * (len(offered.keys) + sheet.width) > max(sheet.width / 2, 3)
-        and across > 2 * down
-        and sheet.width > len(sheet)
-    ):
-        text = sheet.without(0).turned(sheet.labels(0).fillna("").tolist()).to_text()
-        sheet = _from_frame(text, sheet.source)
-    refuse_repeats(pd.Index(sheet.names), "column", sheet.source)
-    return blanked(sheet, reading.missing)
+    return _read(open_table(source, reading.encoding), reading)
 
 
 def _name_sources(sources: Any) -> dict[str, Any]:
@@ -76,13 +61,10 @@ def _name_sources(sources: Any) -> dict[str, Any]:
             for number, source in enumerate(sources, 1)
         ]
         refuse_repeats(pd.Index(paths), "file", "The list of tables")
-        stems = [_AROUND_A_NAME.sub("", path.name) for path in paths]
-        options: list[list] = [
-            stems,
-            [p.parent.name for p in paths],
-            [p.name for p in paths],
-            paths,
-        ]
+        # salmon and kallisto name the folder after the sample.
+        own = [p.parent if p.name in ("quant.sf", "abundance.tsv") else p for p in paths]
+        bare, folders = [_AROUND_A_NAME.sub("", p.name) for p in own], [p.parent.name for p in own]
+        options: list[list] = [bare, folders, [p.name for p in paths], paths]
         names = next(names for names in options if len(set(names)) == len(paths))
         named = dict(zip(map(str, names), sources, strict=True))
     if not named:
@@ -92,16 +74,16 @@ def _name_sources(sources: Any) -> dict[str, Any]:
 
 def _load(source: Any, reading: Reading) -> list[StudyFile]:
     if hasattr(type(source), "obs_names"):
-        return [_from_anndata(source, reading.layer, "The AnnData")]
+        return [_from_anndata(source, reading, "The AnnData")]
     if isinstance(source, pd.DataFrame):
         if source.empty:
             raise InputError("The table is empty.")
-        return [StudyFile(_from_frame(source, "The table"))]
+        return [StudyFile(_from_frame(source, "The table", reading))]
     if not isinstance(source, str | PathLike):
         raise InputError(f"Give a path, a DataFrame or an AnnData, not {type(source).__name__}.")
     path = Path(source).expanduser()
     if path.suffix.lower() in ANNDATA_SUFFIXES and path.exists():
-        return [_from_anndata(_read_anndata(path), reading.layer, path.name)]
+        return [_from_anndata(_read_anndata(path), reading, path.name)]
     if reading.layer is not None:
         raise InputError(f"--layer is for AnnData, and {path.name} is a plain table.")
     if path.is_file() and path.stat().st_size > MOST_BYTES:
@@ -120,7 +102,8 @@ def _from_file(table: Table, reading: Reading) -> StudyFile:
     if len(above) == 2 and above[0] in (["#1.2"], ["#1.3"]) and "".join(above[1]).isdecimal():
         # GCT counts its features and samples, which stand last.
         n_features, n_samples = map(int, [*above[1], "0"][:2])
-        file.features_in, file.usual_samples = "rows", np.arange(read.width)[::-1] < n_samples
+        file.features_in, file.ids_at = "rows", 0
+        file.usual_samples = np.arange(read.width)[::-1] < n_samples
         file.facts = tuple(read.labels(0).iloc[: max(len(read) - n_features, 0)].dropna())
     elif table.lacks_header and not _names_by_number(read):
         if read.width == 2 or read.labels(0).str.startswith("__").any():  # as HTSeq writes
@@ -133,25 +116,25 @@ def _from_file(table: Table, reading: Reading) -> StudyFile:
 def _names_by_number(table: LoadedTable) -> bool:
     """Whether a header's numbers are names: masses come in order, and ids are whole."""
     header = pd.to_numeric(pd.Series(table.names[1:20]), errors="coerce").dropna()
-    steps, corner, values = (
-        header.diff()[1:],
-        plain_name(table.names[0]),
-        table.take(slice(9)).values,
+    corner, top = table.names[0], table.take(slice(20))
+    if any(
+        named.fullmatch(plain_name(corner)) for named in (columns.FEATURE_ID, columns.SAMPLE_ID)
+    ):
+        return True
+    if re.match(r"\D+\d", corner) and stems([corner])[0] in stems(top.labels(0).dropna()):
+        return False
+    in_order = len(header) > 2 and abs(np.sign(header.diff()).sum()) == len(header) - 1
+    return in_order or (
+        (header % 1 == 0).all() and np.mean(top.values > np.floor(top.values)) > 0.5
     )
-    in_order = len(steps) > 1 and ((steps > 0).all() or (steps < 0).all())
-    ids = (header % 1 == 0).all() and header.is_unique and np.mean(values > np.floor(values)) > 0.5
-    named = columns.FEATURE_ID.fullmatch(corner) or columns.SAMPLE_ID.fullmatch(corner)
-    return bool(in_order or ids or named)
 
 
 def _read(table: Table, reading: Reading) -> LoadedTable:
-    table.decimal_mark = table.decimal_mark or (
-        reading.decimal if table.row_word == "line" else None
-    )
-    read = LoadedTable.read(table)
-    if (table.encoding or "").startswith("cp") and reading.encoding is None:
-        reading.notes.append(f"{table.name} was read as {table.encoding}; --encoding overrules it.")
-    return read
+    if table.encoding:
+        table.decimal_mark = table.decimal_mark or reading.decimal
+        if table.encoding.startswith("cp") and reading.encoding is None:
+            reading.notes.append(f"{table.name} was read as {table.encoding}; see --encoding.")
+    return LoadedTable.read(table).blanked(reading.missing_anywhere)
 
 
 def _check_sheets(sheets: list[LoadedTable]) -> None:
@@ -176,11 +159,13 @@ def _check_sheets(sheets: list[LoadedTable]) -> None:
     )
 
 
-def _from_frame(frame: pd.DataFrame, name: str) -> LoadedTable:
+def _from_frame(frame: pd.DataFrame, name: str, reading: Reading) -> LoadedTable:
     """An index other than the default one is a column, as row names in a file are."""
     if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
         frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
-    return LoadedTable.from_frame(frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), name)
+    frame = frame.copy(deep=False)
+    frame.index = pd.RangeIndex(1, len(frame) + 1)
+    return LoadedTable.from_frame(frame, name).blanked(reading.missing_anywhere)
 
 
 def _read_anndata(path: Path) -> Any:
@@ -196,7 +181,8 @@ def _read_anndata(path: Path) -> Any:
         raise InputError(f"{path.name} cannot be read as AnnData: {error}") from error
 
 
-def _from_anndata(data: Any, layer: str | None, name: str) -> StudyFile:
+def _from_anndata(data: Any, reading: Reading, name: str) -> StudyFile:
+    layer = reading.layer
     values = data.X if layer is None else data.layers.get(layer)
     if values is None:
         raise InputError(
@@ -211,5 +197,5 @@ def _from_anndata(data: Any, layer: str | None, name: str) -> StudyFile:
     values = values.compute() if hasattr(values, "compute") else values
     dense = np.asarray(values.toarray() if hasattr(values, "toarray") else values, float)
     matrix = pd.DataFrame(dense, columns=data.var_names.map(str), copy=False)
-    facts = _from_frame(obs.reset_index(drop=True), name)
+    facts = _from_frame(obs.reset_index(drop=True), name, reading)
     return StudyFile(facts, "columns", data.obs_names.map(str), matrix)

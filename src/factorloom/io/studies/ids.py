@@ -20,17 +20,19 @@ _AROUND_A_NAME = re.compile(r"^.*[/\\]|(\.[A-Za-z]\w*)+$")
 
 def id_keys(ids: Iterable[str]) -> pa.Array:
     """Ids as they are compared when the exact ones differ: R turns `1-a` into `X1.a`."""
-    text = pa.table({"id": pa.array(ids, pa.large_string())})["id"].combine_chunks()
-    text = pc.replace_substring_regex(pc.utf8_lower(tidy_labels(text)), r"[^\pL\pN]", ".")
+    text = pc.replace_substring_regex(pc.utf8_lower(tidy_labels(_as_array(ids))), r"[^\pL\pN]", ".")
     return without_thousands_marks(pc.replace_substring_regex(text, r"^x(\d)", r"\1"))
 
 
 class Ids:
     """Labels, and ever looser ways to find them among others."""
 
-    def __init__(self, labels: Iterable[str]) -> None:
-        self.written = pa.table({"id": pa.array(labels, pa.large_string())})["id"].combine_chunks()
-        self.keys = id_keys(self.written)
+    def __init__(self, labels: Iterable[str | None]) -> None:
+        self.written = _as_array(labels)
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        return id_keys(self.written)
 
     def likeness(self, other: "Ids") -> float:
         """The share of all the distinct keys that both have."""
@@ -38,16 +40,18 @@ class Ids:
         common = pc.is_in(first, second).true_count
         return common / max(len(first) + len(second) - common, 1)
 
-    def find_in(self, listed: "Ids", loosely: bool) -> np.ndarray:
+    def find_in(self, listed: "Ids", loosely: bool = False) -> np.ndarray:
         """Each id's position among the `listed`, or -1, by the strictest way that finds most."""
         ways = [_positions(self.written, listed.written)]
+        if ways[0].min(initial=0) >= 0:
+            return ways[0]
         if len(listed.keys.unique()) == len(listed.written.unique()):
             ways.append(_positions(self.keys, listed.keys))
         if loosely:
             ways += [_positions(self._stems, listed._stems), self._holding(listed)]
             within = listed._holding(self)
             ways.append(_positions(pa.array(np.arange(len(self.keys))), pa.array(within)))
-        return max(ways, key=lambda found: len(np.unique(found[found >= 0])))
+        return max(ways, key=count_found)
 
     @cached_property
     def _stems(self) -> pa.Array:
@@ -75,6 +79,14 @@ class Ids:
                     found[at] = place[hits.pop()] if len(hits) == 1 else -1
                     break
         return found
+
+
+def count_found(positions: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(positions[positions >= 0])))
+
+
+def _as_array(labels: Iterable[str | None]) -> pa.Array:
+    return pa.table({"id": pa.array(labels, pa.large_string())})["id"].combine_chunks()
 
 
 def _positions(labels: pa.Array, among: pa.Array) -> np.ndarray:

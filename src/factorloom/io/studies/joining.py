@@ -9,8 +9,7 @@ import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import hold_labels
-from factorloom.io.studies.options import Reading, StudyFile
-from factorloom.io.studies.shapes import check_size
+from factorloom.io.studies.options import Reading, StudyFile, check_size
 from factorloom.io.tables.loaded import LoadedTable
 from factorloom.io.tables.numbers import BELOW
 from factorloom.io.tables.text import label_text
@@ -47,10 +46,8 @@ def respell(files: list[StudyFile], expected: Sequence[str], notes: list[str]) -
             new = [
                 spelling.get(k, n) if ok else n for k, n, ok in zip(own, names, clear, strict=True)
             ]
-            if changed := [pair for pair in zip(names, new, strict=True) if len(set(pair)) > 1]:
-                notes.append(
-                    f"In {file.name}, {len(changed):,} names were matched as {changed[0][0]!r} is to {changed[0][1]!r}."
-                )
+            if changed := [f"{a!r} as {b!r}" for a, b in zip(names, new, strict=True) if a != b]:
+                notes.append(f"{len(changed):,} names in {file.name} were read like {changed[0]}.")
             rename(file, new)
             seen |= dict.fromkeys(new)
 
@@ -79,8 +76,13 @@ def split(
         named = as_text(X.loc[:, names.isin(kept_out)]).set_axis(table.rows)
         facts = pd.concat([table.to_text(), named], axis=1)
         X, limits = X if wanted.all() else X.loc[:, wanted], pd.Series(dtype=float)
+    if file.tool.estimates_counts and reading.values in (None, file.tool.value):
+        X = X.round()
+        reading.notes.append(
+            "The estimated counts were rounded, so that they are fitted as counts."
+        )
     marks = pd.to_numeric(pd.Series(reading.missing), errors="coerce").dropna().tolist()
-    if file.zero_is_missing and (zeros := (X.to_numpy() == 0).sum()):
+    if file.tool.zero_is_missing and (zeros := (X.to_numpy() == 0).sum()):
         marks.append(0)
         reading.notes.append(f"In {file.name}, {zeros:,} zeros were not detected, and are missing.")
     X = _merge_repeats(X.mask(np.isin(X, marks)) if marks else X, file.name, reading)
@@ -155,7 +157,7 @@ def stack(parts: list[Joined], files: list[StudyFile], notes: list[str]) -> Join
         if parts[0].listed is not None:
             raise InputError(
                 f"The sheet cannot tell apart the samples {name_some(ids[ids.duplicated()])} of "
-                "several tables. Give them ids of their own or, if the tables are assays, add --views."
+                "several tables. Give them ids of their own or, for assays, add --views."
             )
         ids = pd.Index(source.to_numpy(object) + ":" + ids.to_numpy(object), name="sample")
         if any(file.samples is not None for file in files):

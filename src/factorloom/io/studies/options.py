@@ -1,14 +1,19 @@
 """What the stages of reading share: the user's options, and a table on its way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from factorloom.errors import InputError, name_some
+from factorloom.io.studies.tools import Tool
 from factorloom.io.tables.loaded import LoadedTable
 
 Orientation = Literal["auto", "rows", "columns"]
+MOST_VALUES = 1_000_000_000
+SAY_WHICH_WAY = "Say where the features are, with --features-in rows or --features-in columns."
 
 
 @dataclass
@@ -33,6 +38,11 @@ class Reading:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def missing_anywhere(self) -> list[str]:
+        """Zero can be a missing value of a feature, but is a real one of sex or an event."""
+        return [word for word in self.missing if word != "0"]
+
 
 @dataclass
 class StudyFile:
@@ -43,13 +53,14 @@ class StudyFile:
     samples: pd.Index | None = None
     matrix: pd.DataFrame | None = None  # an AnnData's features, beside its table of facts
     lacks_header: bool = False
+    ids_at: int | None = None  # the column that names the rows
+    tool: Tool = field(default_factory=lambda: Tool("", ""))
     usual_samples: np.ndarray | None = None  # the columns that a known tool gives to samples
-    facts: tuple[str, ...] = ()  # what the format itself says is no feature
-    zero_is_missing: bool = False
+    facts: Sequence[str] = ()  # what the format itself says is no feature
     has_views: bool = False
     listed: np.ndarray | None = None  # each sample's row in the sheet, or -1
     sheet_column: int = 0  # where the sheet has these samples' ids
-    unused: tuple[str, ...] = ()  # the columns that a turned table lost
+    unused: Sequence[str] = ()  # the columns that a turned table lost
 
     @property
     def name(self) -> str:
@@ -58,3 +69,17 @@ class StudyFile:
     @property
     def columns(self) -> list[str]:
         return self.table.names + ([] if self.matrix is None else self.matrix.columns.tolist())
+
+    def no_header(self) -> InputError:
+        return InputError(
+            f"{self.name} has no header: it starts with {name_some(self.table.names, 3)}. Add a "
+            "row of column names. If these are names, put a column called gene or sample first."
+        )
+
+
+def check_size(n_samples: int, n_features: int, name: str) -> None:
+    if n_samples * n_features > MOST_VALUES:
+        raise InputError(
+            f"{name} has {n_samples:,} by {n_features:,} values, and the limit is {MOST_VALUES:,}. "
+            "Keep the most variable features, or sum single cells to samples."
+        )

@@ -3,57 +3,43 @@
 import re
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
 from factorloom.io.studies.columns import find_columns, names_within, plain_name, refuse_repeats
 from factorloom.io.studies.ids import Ids, find_id_column, stems
-from factorloom.io.studies.options import Orientation, Reading, StudyFile
+from factorloom.io.studies.options import SAY_WHICH_WAY, Orientation, Reading, StudyFile
 from factorloom.io.studies.screening import outside_the_series
+from factorloom.io.studies.sheet import match_sheet
 from factorloom.io.studies.views import UNSETTLED, name_assays, prefixes
 from factorloom.io.tables.loaded import LoadedTable
 from factorloom.io.tables.numbers import NUMBER
 
-_FEATURE = re.compile(
-    r"ENS[A-Z]*[GTP]\d{6,}.*|.+_at|ILMN_\d+|cg\d{8}|(?i:gene|feature|protein|var|x|v)[\W_]?\d+"
-)
+_FEATURE = re.compile(r"ENS[A-Z]*[GTP]\d{6,}.*|.+_at|ILMN_\d+|cg\d{8}|(?i:gene|feature)[\W_]?\d+")
 _SAMPLE = re.compile(r"GSM\d+.*|[SED]RR\d+.*|TCGA[-.].+|(?i:sample|patient|subject)[\W_]?\d+")
-_SAY_WHICH = "Say where the features are, with --features-in rows or --features-in columns."
 
 
 def find_samples(files: dict[str, StudyFile], sheet: LoadedTable | None, reading: Reading) -> None:
     """Give each file a row for each sample, and find those in the sheet."""
     for file in files.values():
+        names = file.table.names
         if file.features_in == "auto":
             file.features_in = reading.features_in
-        if sheet is None and file.lacks_header and file.features_in == "auto":
-            raise _no_header(file)
-    if sheet is None and any(file.features_in == "auto" for file in files.values()):
+        if reading.id_column is not None and file.samples is None:
+            file.ids_at = names.index(find_columns([reading.id_column], names, "--id")[0])
+        if sheet is not None:
+            match_sheet(file, sheet, reading)
+        elif file.lacks_header:
+            raise file.no_header()
+    if any(file.features_in == "auto" for file in files.values()):
         for file, way in zip(files.values(), _guess(files, reading), strict=True):
             file.features_in = way if file.features_in == "auto" else file.features_in
     for file in files.values():
-        at, table = None, file.table
-        if reading.id_column is not None and file.samples is None:
-            at = table.names.index(find_columns(reading.id_column, table.names, "--id")[0])
-        if sheet is not None:
-            at = _match_sheet(file, sheet, at, reading)
-        if file.lacks_header and (sheet is None or file.features_in != "rows"):
-            raise _no_header(file)
-        if file.samples is None and file.features_in == "rows":
-            _turn(file, at, reading)
-        elif file.samples is None:
-            _name_rows(file, at, reading)
+        if file.samples is None:
+            (_turn if file.features_in == "rows" else _name_rows)(file, reading)
         if file.samples is not None:
             refuse_repeats(file.samples, "sample", file.name)
-
-
-def _no_header(file: StudyFile) -> InputError:
-    return InputError(
-        f"{file.name} has no header: it starts with {name_some(file.table.names, 3)}. Add a row of "
-        "column names. If these are names, put a column called gene or sample first."
-    )
 
 
 def _guess(files: dict[str, StudyFile], reading: Reading) -> list[Orientation]:
@@ -139,34 +125,35 @@ def _by_labels(file: StudyFile, reading: Reading) -> Orientation | None:
     if has_facts or in_rows != in_columns:
         return "rows" if has_facts or in_rows else "columns"
     corner = plain_name(_row_names(file).name)
-    # MetaboAnalyst and others call the header "Sample", so other evidence can still object.
-    if columns.NAMES_SAMPLES.fullmatch(corner) and not _seems_turned(table, corner):
-        return "columns"
-    return None
+    # MetaboAnalyst and others call the header "Sample", so that name alone may not settle it.
+    doubt = corner in ("sample", "samples") and _may_be_turned(table, named=True)
+    return "columns" if columns.NAMES_SAMPLES.fullmatch(corner) and not doubt else None
 
 
-def _seems_turned(table: LoadedTable, corner: str) -> bool:
-    if corner not in ("sample", "samples") or len(table) < table.width:
+def _may_be_turned(table: LoadedTable, named: bool) -> bool:
+    """Whether the table could as well be a matrix of features by samples."""
+    at, levels = find_id_column(table), _by_levels(table)
+    if at is None or any(columns.SAMPLE_FACT.fullmatch(plain_name(n)) for n in table.names[1:30]):
         return False
-    rows = table.labels(0).iloc[:200].fillna("")
-    numbered = stems(table.names[1:]).nunique() <= 3 < min(stems(rows).nunique(), table.width / 3)
-    levels = _by_levels(table)
-    return levels == "rows" or (not levels and (numbered or rows.str.match(r"\D*\d+\.\d\d").all()))
+    tall = len(table) >= table.width
+    if levels:
+        return levels == "rows" and (tall or not named)
+    if not tall or table.cells.rows.name is None:  # a DataFrame has its samples in rows
+        return False
+    # Samples are mostly numbered, as in P1, P2. Where both sides are, only the letters can tell.
+    down, across = (set(stems(own)) for own in (table.labels(at)[:200].dropna(), table.names[1:]))
+    numbered = len(down) <= 3 and not any("0.0" in stem for stem in down)
+    numbered_header = 3 * len(across) < table.width and len(across) <= 3
+    if across <= {"x0", "v0", "g0", "f0"} or down <= {"0", "s0", "id0", "p0"}:
+        return False
+    return (not numbered and numbered_header) if named else (not numbered or numbered_header)
 
 
 def _by_convention(table: LoadedTable) -> Orientation:
-    """Samples are in rows, unless the table could as well be a matrix of features by samples."""
-    at, levels = find_id_column(table), _by_levels(table)
-    plain = map(plain_name, table.names[1:30])
-    if at is None or levels == "columns" or any(map(columns.SAMPLE_FACT.fullmatch, plain)):
-        return "columns"
-    ids = table.labels(at).iloc[:200].fillna("")
-    numbered = stems(ids).nunique() <= 3 and ids.str.len().max() < 8
-    is_open = table.cells.rows.name and len(table) >= table.width and not numbered
-    if levels == "rows" or is_open:
+    if _may_be_turned(table, named=False):
         raise InputError(
-            f"{table.source} has the rows {name_some(ids, 3).partition(' and ')[0]} and the columns "
-            f"{name_some(table.names[-3:])}, and either may be the samples. {_SAY_WHICH}"
+            f"{table.source} has rows such as {name_some(table.labels(0)[:3])} and columns such as "
+            f"{name_some(table.names[-3:])}, and either may be the samples. {SAY_WHICH_WAY}"
         )
     return "columns"
 
@@ -191,83 +178,8 @@ def _by_levels(table: LoadedTable) -> Orientation | None:
     return None
 
 
-def _match_sheet(
-    file: StudyFile, sheet: LoadedTable, at: int | None, reading: Reading
-) -> int | None:
-    """Find the orientation and the sheet's rows from shared ids. Returns the column of row names."""
-    table, offers = file.table, dict[tuple[Orientation, int | None], Ids]()
-    if file.samples is not None:
-        offers["columns", None] = Ids(file.samples)
-    elif file.features_in != "rows":
-        usual = sorted({0, find_id_column(table, reading.facts) or 0}, reverse=True)
-        offers = {("columns", k): Ids(table.labels(k)) for k in (usual if at is None else [at])}
-    if file.features_in != "columns":
-        offers["rows", at] = Ids(
-            [None, *table.names[1:]] if table.share_of_numbers()[0] <= 0.5 else table.names
-        )
-    # Text comes before numbers, since a sheet saved by R also has row numbers.
-    shares, taken = sheet.share_of_numbers(), names_within(reading.facts)
-    lists = {}
-    for k in sorted(
-        range(min(sheet.width, 200)), key=lambda k: (shares[k] == 1, not sheet.names[k])
-    ):
-        ids = sheet.labels(k)
-        # A column with a role and with repeats, such as the subjects, does not name the samples.
-        if ids.is_unique or (3 * ids.nunique() > len(ids) and plain_name(ids.name) not in taken):
-            lists[k] = Ids(ids)
-    scores = {
-        (k, way): ids.likeness(own) for k, ids in lists.items() for way, own in offers.items()
-    }
-    loosely = max(scores.values(), default=0) < 1
-
-    def find(k: int, way: tuple[Orientation, int | None], loosely: bool) -> np.ndarray:
-        ids = offers[way]
-        if loosely and file.usual_samples is not None:  # the tool's choice of Intensity, LFQ, ...
-            ids = Ids(pd.Series(table.names).where(file.usual_samples, None))
-        return max(offers[way].find_in(lists[k], False), ids.find_in(lists[k], loosely), key=_hits)
-
-    if max(scores.values(), default=0) < 0.3:
-        for k, way in scores:
-            hits = _hits(find(k, way, True))
-            scores[k, way] = hits / (len(sheet) + len(offers[way].keys) - hits)
-    best = max(scores.values(), default=0)
-    winners = [choice for choice, score in scores.items() if score == best]
-    if best == 0 and file.lacks_header:
-        raise _no_header(file)
-    if best == 0:
-        has = [name_some(ids.written[-3:].to_pylist()) for ids in offers.values()]
-        raise InputError(
-            f"{sheet.source} and {file.name} have no sample id in common. The sheet has "
-            f"{name_some(sheet.labels(find_id_column(sheet) or 0).dropna().unique(), 3)}; the "
-            f"table has {' and '.join(has)}. Give the samples the same ids in both."
-        )
-    if len({way for _, (way, _) in winners}) > 1:
-        raise InputError(
-            f"The sheet's ids match both the rows and the columns of {file.name}. {_SAY_WHICH}"
-        )
-    k, way = winners[0]
-    refuse_repeats(pd.Index(sheet.labels(k).dropna()), "sample", sheet.source)
-    file.features_in, file.listed, file.sheet_column = way[0], find(k, way, loosely), k
-    found = file.listed >= 0
-    own, theirs = offers[way].written.filter(found), lists[k].written.take(file.listed[found])
-    if len(other := np.flatnonzero(own.to_numpy(False) != theirs.to_numpy(False))):
-        own_id, their_id = own[other[0]].as_py(), theirs[other[0]].as_py()
-        reading.notes.append(f"Ids were matched as {own_id!r} is to {their_id!r} in the sheet.")
-    again = own.filter(pd.Index(theirs).duplicated(keep=False)).unique().to_pylist()
-    if len(again) > 1 and not all(name.upper().startswith("TCGA") for name in again):
-        raise InputError(
-            f"{name_some(again, 4)} in {file.name} match the same rows of {sheet.source}. "
-            "Give the sheet the table's ids in full."
-        )
-    return way[1]
-
-
-def _hits(found: np.ndarray) -> int:
-    return len(np.unique(found[found >= 0]))
-
-
-def _name_rows(file: StudyFile, at: int | None, reading: Reading) -> None:
-    table = file.table
+def _name_rows(file: StudyFile, reading: Reading) -> None:
+    table, at = file.table, file.ids_at
     at = find_id_column(table, [*reading.facts, *reading.features]) if at is None else at
     if at is None:
         return
@@ -287,15 +199,13 @@ def _name_rows(file: StudyFile, at: int | None, reading: Reading) -> None:
     file.table = table.without(at)
 
 
-def _turn(file: StudyFile, at: int | None, reading: Reading) -> None:
+def _turn(file: StudyFile, reading: Reading) -> None:
     """The sheet says which columns are samples; failing that the tool, or else the values do."""
     table, header = file.table, pd.Index(file.table.names, dtype=object)
     is_text, first = table.share_of_numbers() <= 0.5, plain_name(header[0])
-    if at is None:
+    if (at := file.ids_at) is None:
         # The first column, unless it holds row numbers or a sample's values and another has text.
-        named = (
-            file.usual_samples is not None or columns.FEATURE_ID.fullmatch(first) or first == "id"
-        )
+        named = columns.FEATURE_ID.fullmatch(first) or first == "id"
         at = 0 if named else int(is_text.argmax())
         if not (named or is_text.any()) and first and stems(header).nunique() == 1:
             raise InputError(f"{file.name} has no column of feature names. Add one.")

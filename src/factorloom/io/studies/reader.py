@@ -19,6 +19,7 @@ from factorloom.io.studies.limits import Limits, censor, declared_limits
 from factorloom.io.studies.options import Orientation, Reading
 from factorloom.io.studies.orientation import find_samples
 from factorloom.io.studies.screening import screen
+from factorloom.io.studies.sheet import upright
 from factorloom.io.studies.views import are_assays, name_as_fitted, side_by_side, views_by_prefix
 
 Names = str | Iterable[str]
@@ -163,7 +164,7 @@ def read_studies(
     notes, warnings = reading.notes, reading.warnings
     named = load_studies(tables, reading)
     files = list(named.values())
-    sheet = None if samples is None else load_sheet(samples, named, reading)
+    sheet = None if samples is None else upright(load_sheet(samples, reading), files[0])
     find_samples(named, sheet, reading)
     fitted = features.map(str) if isinstance(features, pd.Index) else None
     for name, file in named.items() if fitted is not None else ():
@@ -172,6 +173,7 @@ def read_studies(
 
     order = list(dict.fromkeys(name for file in files for name in file.columns))
     listed = [] if sheet is None else sheet.without(files[0].sheet_column).names
+    refuse_repeats(pd.Index(listed), "column", "The sample sheet")
     known = list(dict.fromkeys([*listed, *order]))
     roles = _find_roles(typed, known)
     lost = [name for file in files for name in (*file.unused, getattr(file.samples, "name", ""))]

@@ -28,6 +28,7 @@ def screen(X: pd.DataFrame) -> tuple[list[str], list[str]]:
     # Where most columns are named so, that is how this table names its features.
     facts, doubtful = (own if len(own) < 0.8 * len(names) else set() for own in (facts, doubtful))
     facts = {name for name in facts if not _SYMBOL.fullmatch(name)}
+    facts |= {name for name in names if name.startswith("__")}  # the totals of HTSeq
     values = X.to_numpy()[:: max(1, len(X) // 200)]
     whole = set(X.columns[~(values > np.floor(values)).any(axis=0)]) - facts
     whole = whole if 2 * len(whole) < len(names) - len(facts) else set()
@@ -56,7 +57,7 @@ def outside_the_series(names: Sequence[str]) -> list[str]:
     alike = stems(names)
     lone = np.flatnonzero(~alike.duplicated(keep=False))
     are_few = len(lone) <= min(5, len(names) / 5) and alike.nunique() <= len(lone) + 2
-    return [names[at] for at in lone] if are_few else []
+    return [names[at] for at in lone.tolist()] if are_few else []
 
 
 def _counts_rows(values: pd.Series) -> bool:

@@ -11,8 +11,7 @@ from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import SAMPLE_FACT, plain_name
 from factorloom.io.studies.ids import id_keys
 from factorloom.io.studies.joining import Joined, refuse_differences, rename
-from factorloom.io.studies.options import StudyFile
-from factorloom.io.studies.shapes import check_size
+from factorloom.io.studies.options import StudyFile, check_size
 
 UNSETTLED = (
     "The tables may be assays of the same samples, or separate studies. "
@@ -40,8 +39,9 @@ def are_assays(parts: list[StudyFile], features: set[str], views: bool | None) -
     if any(part.samples is None for part in parts):
         # Only the user can vouch for the rows' order.
         return bool(views) and len({(len(p.table), p.samples is None) for p in parts}) == 1
-    ids = [id_keys(part.samples).to_pylist() for part in parts]
-    samples = _shares_in_others(_keys([(part.samples, part.listed) for part in parts]))
+    named: list[tuple[pd.Index, np.ndarray | None]] = [(p.samples, p.listed) for p in parts]
+    ids = [id_keys(own).to_pylist() for own, _ in named]
+    samples = _shares_in_others(_keys(named))
     if views or max(samples) <= 0.5:
         return bool(views) and max(samples) > 0
     features = {name for name in features if not SAMPLE_FACT.fullmatch(plain_name(name))}

@@ -137,11 +137,10 @@ class TextTable(WrittenTable):
             raise InputError(f"There is no encoding {encoding!r}. Try utf-8 or cp1250.") from None
         if "\0" in text:
             raise InputError(f"{self.name} is not a table in CSV, TSV, Parquet or Excel format.")
+        head.decode(self.encoding)  # names must not be garbled in silence
         self._encoding_is_open = encoding is None and head.isascii()
         self.quoted = '"' in text
-        self.delimiter = (
-            delimiter if delimiter and delimiter in text else layout.find_delimiter(text)
-        )
+        self.delimiter = delimiter or layout.find_delimiter(text)
         self._lay_out(layout.split_rows(text, self.delimiter), self.delimiter)
         self.size_of_head = len(head)
         if len(head) < (size := path.stat().st_size) and path.suffix.lower() in _PLAIN_SUFFIXES:

@@ -118,6 +118,16 @@ class LoadedTable:
     def turned(self, names: Sequence[str]) -> "LoadedTable":
         return replace(self, names=list(names), down=self.across, across=self.down, is_turned=True)
 
+    def blanked(self, words: Sequence[str]) -> "LoadedTable":
+        """With nothing in place of these words."""
+        if not words:
+            return self
+        marks, columns = pa.array(words, pa.string()), []
+        for own in self.cells.columns:
+            found = pc.is_in(pc.utf8_trim_whitespace(own.cast(pa.string())), marks)
+            columns.append(pc.if_else(found, None, own))
+        return replace(self, cells=replace(self.cells, columns=columns))
+
     def column(self, position: int) -> pa.Array:
         """As it was written, in a table that is not turned."""
         return self.cells.columns[self.across[position]].take(self.down)
@@ -130,14 +140,14 @@ class LoadedTable:
     def to_text(self) -> pd.DataFrame:
         """Every column's labels, written plainly in the columns that hold numbers."""
         columns, mark = list(self._text()), self.cells.mark
-        for at in np.flatnonzero((self.kinds <= NUMBER).all(axis=0)) if mark else ():
+        for at in np.flatnonzero(self.kinds.max(axis=0, initial=0) <= NUMBER) if mark else ():
             columns[at] = numbers.written_plainly(columns[at], mark)
         arrays = dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns)))
         return pd.DataFrame(arrays, self.rows).set_axis(pd.Index(self.names, dtype=str), axis=1)
 
     def to_numbers(self, most: int = NUMBER) -> np.ndarray:
         """The values. An error says where one stands whose kind is beyond `most`."""
-        if (wrong := self.kinds.T > most).any():
+        if (wrong := most < self.kinds.T).any():
             at, row = divmod(int(wrong.argmax()), len(self))
             at, row = (self.across[at], self.down[row])[:: -1 if self.is_turned else 1]
             cells = self.cells

@@ -69,11 +69,13 @@ def read_numbers(values: pa.Array, mark: DecimalMark) -> tuple[np.ndarray, np.nd
     if mark is None and _contains(text, ",").any():
         mark = find_decimal_mark(text.unique(), "")
     usual = _matches(text, rf"^-?\d+([{mark or '.'}]\d+)?$")
-    numbers, kinds = np.full(len(text), np.nan), usual.astype(np.uint8)
+    numbers, kinds = np.full(len(text), np.nan), np.where(usual, NUMBER, WORDS).astype(np.uint8)
     numbers[usual] = pc.replace_substring(text.filter(usual), ",", ".").cast(pa.float64())
-    rest = text.filter(~usual).fill_null("").dictionary_encode()
+    # Only what is neither a usual number nor an id such as TP53 is looked at closely, and once.
+    odd = ~usual & ~_matches(text, r"^[A-Za-z_]+\d")
+    rest = text.filter(odd).fill_null("").dictionary_encode()
     parsed, codes = _read_written(rest.dictionary, mark), rest.indices.to_numpy()
-    numbers[~usual], kinds[~usual] = parsed[0][codes], parsed[1][codes]
+    numbers[odd], kinds[odd] = parsed[0][codes], parsed[1][codes]
     return numbers, kinds
 
 
