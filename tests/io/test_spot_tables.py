@@ -62,7 +62,7 @@ def test_background_is_found_at_either_end_of_a_sorted_file(tmp_path, monkeypatc
 
 
 @pytest.mark.parametrize("name", ["0", "NA"])
-@pytest.mark.parametrize("form", ["usual", "large", "with a stray", "centred", "alone"])
+@pytest.mark.parametrize("form", ["usual", "large", "with a stray", "stacked", "alone"])
 def test_a_real_cell_stays_one_whatever_its_id(name, form):
     frame = image(1 if form == "alone" else 9).replace({"cell": {"1": name}})
     own = frame["cell"] == name
@@ -70,8 +70,10 @@ def test_a_real_cell_stays_one_whatever_its_id(name, form):
         frame.loc[own, ["x", "y"]] = 4 * frame.loc[own, ["x", "y"]] - 120
     elif form == "with a stray":
         frame.loc[own.idxmax(), ["x", "y"]] = 5000
-    elif form == "centred":
+    elif form == "stacked":
         frame[["x", "y"]] -= frame.groupby("cell")[["x", "y"]].transform("mean")
+        frame.loc[own, ["x", "y"]] *= 2
+        frame = pd.concat([frame, *[frame[own]] * 3])
     molecules = fl.read_molecules(frame)
     assert name in molecules.cell_names
     assert not molecules.dropped

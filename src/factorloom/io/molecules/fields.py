@@ -114,14 +114,16 @@ class Unassigned:
             return False
         hull = shapely.multipoints(own[own["away"] <= 3 * width][["x", "y"]]).convex_hull
         held = shapely.contains_xy(hull, cells["x"], cells["y"]).sum()
-        if not held and 2 * len(own) > sizes.mean() and width < 10 * usual:
+        if not held and width < (10 if 2 * len(own) > sizes.mean() else 3) * usual:
             return False  # only a large cell
-        # Cells that were each moved to the origin lie within one another.
-        side_by_side = len(cells) == 1 or np.hypot(*cells[["x", "y"]].std()) > usual
         sparse = 2 * len(own) * usual**2 < sizes.mean() * width**2
+        # Where images or cells are stacked in one frame, any large cell holds others.
+        stacked = width < 3 * usual and len(cells) > 1 and _spacing(cells[["x", "y"]]) < usual
+        if stacked and not sparse:
+            return False
         around = 2 * held >= len(cells) and (sparse or held >= 5)
-        far_wider = width > 10 * usual and (held >= 5 or name in NO_CELL)
-        if far_wider or (side_by_side and usual > 0 and (around or name in NO_CELL)):
+        around |= name in NO_CELL or (width > 10 * usual and held >= 5)
+        if around and usual > 0 and not stacked:
             return True
         if name not in NO_CELL and not name[-1].isdigit():
             return False  # a word such as "neuron" is a cell until shown otherwise
@@ -147,19 +149,22 @@ def check_fields(extras: list[ExtraColumn], source: Source) -> None:
 
 def _n_repeated(extra: ExtraColumn) -> int:
     """A cell across a field's border has two parts that touch. Two cells lie apart."""
-    from scipy.spatial import KDTree  # slow to import, and seldom needed
-
     sums = extra.sums[extra.sums[:, 0, 0] > 0]
     both = sums[sums[:, :, 0].min(axis=1) >= _FEWEST]
     means = both[..., 1:] / both[..., :1]
     reach = np.sqrt(np.abs(means[..., 2] - (means[..., :2] ** 2).sum(axis=2))).sum(axis=1)
     gap = np.hypot(*(means[:, 0, :2] - means[:, 1, :2]).T)
-    centres = sums[:, 0, 1:3] / sums[:, 0, :1]
     # Two foci of one cell lie apart too, but no farther than neighbouring cells do.
-    spacing = np.median(KDTree(centres).query(centres, [2])[0]) if len(centres) > 1 else 0
-    repeated = gap > np.maximum(2 * reach, 0.9 * spacing)
+    repeated = gap > np.maximum(2 * reach, 0.9 * _spacing(sums[:, 0, 1:3] / sums[:, 0, :1]))
     if re.fullmatch(_GROUP, simplify(extra.name)):
         repeated |= gap < 0.5 * reach
         if 2 * np.count_nonzero(sums[:, 1, 0]) > len(sums):
             return int(np.count_nonzero(sums[:, 1, 0]))
     return repeated.sum() * (4 * repeated.sum() > len(both))
+
+
+def _spacing(centres: np.ndarray | pd.DataFrame) -> float:
+    """The usual distance to the nearest other cell, or 0 if there is none."""
+    from scipy.spatial import KDTree  # slow to import, and seldom needed
+
+    return float(np.median(KDTree(centres).query(centres, [2])[0])) if len(centres) > 1 else 0
