@@ -217,7 +217,8 @@ def test_options_apply_to_opened_molecules_or_are_refused():
 def test_an_anndata_describes_the_cells(tmp_path):
     anndata = pytest.importorskip("anndata")
     data = anndata.AnnData(obs=pd.DataFrame({"type": ["T", "B"]}, index=["2", "1"]))
-    data.write_h5ad(tmp_path / "cells.h5ad")
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        data.write_h5ad(tmp_path / "cells.h5ad")
     for cells in (data, tmp_path / "cells.h5ad"):
         found = fl.read_molecules(image(2), cells=cells).cell_table["type"]
         assert found.to_dict() == {"1": "B", "2": "T"}
