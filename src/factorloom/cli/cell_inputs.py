@@ -30,13 +30,19 @@ class Inputs:
     ]
     outlines: Annotated[
         list[Path] | None,
-        option("FILE", "Outlines of cells and nuclei: once, or once for each input."),
+        option("FILE", "Outlines, ROIs or a label mask: once, or once for each input."),
+    ] = None
+    nuclei: Annotated[
+        list[Path] | None, option("FILE", "Nuclei in a file of their own, for each --outlines.")
+    ] = None
+    pixel_size: Annotated[
+        str | None, option("SIZE", "A pixel of --outlines in the molecules' units; or X,Y,Z.")
     ] = None
     no_outlines: Annotated[
         bool, flag("--no-outlines", "Leave out the outlines in an instrument's folder.")
     ] = False
     cells: Annotated[
-        Path | None, option("SHEET", "A row for each cell or sample, with its type, condition, ...")
+        Path | None, option("SHEET", "A table or .h5ad with each cell's or sample's type, ...")
     ] = None
     where: Annotated[
         Texts, option("RULE", "Use only these cells, as in type=T,B or 'type!=T' or 'size>50'.")
@@ -52,10 +58,16 @@ class Inputs:
     trust_outlines: Annotated[
         bool, flag("--trust-outlines", "Assign by outline even if most molecules lie outside.")
     ] = False
+    file_names: Annotated[
+        str | None, option("PATTERN", "What the files' names tell, as in '{sample}_{gene}'.")
+    ] = None
+    encoding: Annotated[
+        str | None, option("NAME", "Of text files, such as cp1250. By default it is detected.")
+    ] = None
 
     @property
     def files(self) -> list[Path | None]:
-        return [*self.paths, *(self.outlines or ()), self.cells]
+        return [*self.paths, *(self.outlines or ()), *(self.nuclei or ()), self.cells]
 
 
 def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
@@ -77,16 +89,18 @@ def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
     return spread
 
 
-_QUOTED = r"""(?:'([^']*)'|"([^"]*)"|(NAME)|None)"""
+_QUOTED = r"""(?:'([^']*)'|"([^"]*)"|(NAME|\d+)|None)"""
 _PYTHON_WORDS = {
     "trust_outlines=True": "--trust-outlines",
+    "file_names=": "--file-names ",
+    "dimensions=2": "--dimensions 2",
     "outlines=False": "--no-outlines",
     "or give outlines": "or give --outlines",
     "Give outlines for each input, as a list or as {sample: outlines}": (
         "Give --outlines once for each input, in the same order"
     ),
     "give {sample: table} and {sample: outlines}": "give each sample's table and --outlines apart",
-    "Open it with spatialdata.read_zarr, and pass the object": "Pass --no-outlines",
+    "give read_outlines a pixel_size": "give --pixel-size",
     "Lower min_mean_count": "Lower --min-mean-count",
     " work_dir": " --work-dir",
     "Raise max_iter": "Raise --max-iter",
@@ -102,6 +116,7 @@ def as_options(message: str) -> str:
     def typed(match: re.Match[str]) -> str:
         return next(filter(None, match.groups()[-3:]), "")
 
+    message = re.sub(r"(?<=\d), '(?=\w+': \d)", "} columns={'", message)  # one for each role
     message = re.sub(
         rf"columns=\{{'(\w+)': {_QUOTED}\}}",
         lambda match: "--column " + shlex.quote(f"{match[1]}={typed(match)}"),

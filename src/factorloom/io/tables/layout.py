@@ -5,9 +5,10 @@ import io
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
-from factorloom.io.tables.numbers import BELOW_LIMIT, MISSING_WORDS
+from factorloom.io.tables.numbers import BELOW_LIMIT
+from factorloom.io.tables.text import MISSING_WORDS
 
 # In order of preference: with decimal commas, a comma can split the rows as evenly as a semicolon.
 DELIMITERS = "\t;,| "
@@ -60,7 +61,7 @@ def find_header(rows: Sequence[Row], width: int) -> int | None:
         # R leaves out the name of the row names' column, and pandas leaves it empty.
         short = len(row) == width - 1 and (width > 2 or _has_numbered_rows(rows, position))
         unnamed = short or not row[0].strip()
-        comment = row[0].startswith("#") and (short or len(row) > width)
+        comment = row[0].startswith("#") and (short or len(row) > width or _is_legend(rows, width))
         full = 3 * (_filled(row) + unnamed) > 2 * fullest
         if (short or len(row) >= width) and full and not comment:
             below = rows[position + 1 :]
@@ -78,6 +79,38 @@ def column_names(rows: Sequence[Row], header: int, width: int) -> list[str]:
     return names + absent if ends_in_delimiter else absent + names
 
 
+def is_like_body(header: Row, body: Sequence[Row]) -> bool:
+    """Whether a supposed header has numbers wherever the rows under it do.
+
+    Numbers can name columns, as wavelengths and sample numbers do, so callers judge those.
+    """
+    numeric = _numeric_columns(body[:20])
+    fits = bool(numeric) and len(header) > max(numeric) and bool(header[0].strip())
+    fits = fits and all(_is_number_or_gap(header[at]) for at in numeric)
+    return fits and any(_is_number(header[at]) for at in numeric)
+
+
+def further_headers(body: Sequence[Row]) -> int:
+    """How many of the first rows have words, and no number, above columns of numbers."""
+    top = list(takewhile(lambda row: not any(map(_is_number, row)), body[:6]))
+    numeric = _numeric_columns(body[len(top) : len(top) + 20])
+    worded = [any(not _is_number_or_gap(row[at]) for at in numeric if at < len(row)) for row in top]
+    return max((at + 1 for at, has_words in enumerate(worded) if has_words), default=0)
+
+
+def _numeric_columns(rows: Sequence[Row]) -> list[int]:
+    columns = islice(zip(*(row for row in rows if _filled(row[:50])), strict=False), 50)
+    return [
+        at
+        for at, fields in enumerate(columns)
+        if all(map(_is_number_or_gap, fields)) and any(map(_is_number, fields))
+    ]
+
+
+def _is_number(field: str) -> bool:
+    return _is_number_or_gap(field) and field.strip().lower() not in MISSING_WORDS
+
+
 def _starts_with_header(rows: Sequence[Row]) -> bool:
     """Whether a row of words stands above rows with numbers, which makes a title of any before."""
     numeric = [any(map(_is_number_or_gap, row[1:])) for row in islice(filter(_filled, rows), 4)]
@@ -88,6 +121,13 @@ def _is_number_or_gap(field: str) -> bool:
     field = field.strip()
     number = re.fullmatch(r"[-+]?[\d.,]+([eE].?\d+)?", field) or re.match(BELOW_LIMIT, field)
     return field.lower() in MISSING_WORDS or bool(number)
+
+
+def _is_legend(rows: Sequence[Row], width: int) -> bool:
+    """Whether several comments describe each column above the header, as cBioPortal's do."""
+    marked = list(takewhile(lambda row: row and row[0].startswith("#"), rows))
+    words = any(not any(map(_is_number, row)) for row in rows[len(marked) :][:1])
+    return words and sum(len(row) == width for row in marked) > 1
 
 
 def _has_numbered_rows(rows: Sequence[Row], position: int) -> bool:
