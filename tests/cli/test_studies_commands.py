@@ -210,3 +210,15 @@ def test_assays_and_detection_limits(run, table):
         result(f"{name}.csv")[:9].to_csv(f"{name}.csv")
     run("studies", "apply", "out/model.h5", "mrna.csv", "protein.csv", "-o", "new")
     assert_close(result("new/scores.csv"), result("out/scores.csv")[:9])
+
+
+def test_apply_repeats_the_fits_missing_markers_and_merging(run, table):
+    table.iloc[3, 5] = -999
+    table = table.rename(columns={"feature_2": "feature_1"})
+    table.to_csv("table.csv")
+    table.to_csv("new.csv", sep="~")
+    run(
+        *FIT, "--study", "centre", "--covariates", "age", "--missing", "-999", "--duplicates", "sum"
+    )
+    run(*APPLY, "--delimiter", "~")
+    assert_close(result("new/scores.csv"), result("out/scores.csv"))

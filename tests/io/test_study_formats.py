@@ -87,6 +87,9 @@ def test_the_sheet_says_which_columns_are_samples(save):
     assert any("'gc', 'hits', 'K1_pvalue', 'baseMean'" in note for note in data.notes)
     with pytest.raises(InputError, match="no row for the samples 'K12'"):
         read_studies(path, samples=SHEET[1:])
+    assert (
+        "'K3b'" in read_studies(matrix().rename(columns={"K3": "K3b"}), samples=SHEET).warnings[0]
+    )
     path = save(matrix(gc=0.4))
     assert "'gc'" in read_studies(path).warnings[0]
     check(read_studies(path, exclude="gc"))
@@ -120,6 +123,8 @@ def test_a_row_of_labels_is_set_aside_and_an_open_orientation_is_refused(save):
             read_studies(save(table))
         assert read_studies(save(table), features_in="rows").X.shape == (12, 30)
     check(read_studies(save(COUNTS, index=True)))
+    check(read_studies(save(matrix()[[*IDS, "gene"]])))
+    check(read_studies(save(matrix(), index=True)))
 
 
 def test_tables_without_a_header(save):
@@ -197,6 +202,12 @@ def test_a_long_table_that_leaves_its_columns_open():
     with pytest.raises(InputError, match="--long SAMPLE,FEATURE,VALUE"):
         read_studies(table)
     check(read_studies(table, long="mouse,marker,level"))
+    for other in (
+        table.assign(q=0.5),
+        long().assign(gene=[*range(30)] * 12).rename(columns={"gene": "k"}),
+    ):
+        with pytest.raises(InputError, match="--long SAMPLE,FEATURE,VALUE"):
+            read_studies(other)
     with pytest.raises(InputError, match=f"several values for the sample 'K1' .* '{GENES[0]}'"):
         read_studies(pd.concat([table, table[:1].assign(level=1)]), long="mouse,marker,level")
 
@@ -301,7 +312,8 @@ def test_options_settle_what_a_file_leaves_open(save):
 def test_lazy_anndata(tmp_path):
     anndata = pytest.importorskip("anndata", minversion="0.12")
     obs = pd.DataFrame({"site": list("aab") * 4}, IDS)
-    anndata.AnnData(COUNTS.astype(float), obs).write_zarr(tmp_path / "t.zarr")
+    with anndata.settings.override(allow_write_nullable_strings=True):
+        anndata.AnnData(COUNTS.astype(float), obs).write_zarr(tmp_path / "t.zarr")
     check(read_studies(anndata.experimental.read_lazy(tmp_path / "t.zarr")), sheet=True)
 
 

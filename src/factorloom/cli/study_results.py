@@ -61,7 +61,7 @@ def fit(
         if data.study is None or data.study is data.source
         else data.study.name,
         "log": reading["log"],
-        "layer": reading["layer"],
+        **{name: reading[name] for name in ("layer", "values", "missing", "duplicates")},
         "remove": remove.covariates,
         "remove_specific": remove.specific,
     }

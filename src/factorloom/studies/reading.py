@@ -28,6 +28,10 @@ def read_for_model(
     # A model that was fitted without a study column looks for none in new tables.
     must_find = "study_column" not in saved and len(model.studies_) > 1
     column: Any = study or saved.get("study_column") or (None if must_find else False)
+    # These decide what the values mean. The other options belong to a file.
+    for name in ("values", "missing", "duplicates"):
+        if options.get(name) is None:
+            options[name] = saved.get(name)
     levels = model.design_.levels
     data = read_studies(
         tables,

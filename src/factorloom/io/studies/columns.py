@@ -24,8 +24,8 @@ SAMPLE_ID = re.compile(
 )
 FEATURE_ID = re.compile(
     r"id_ref|(hugo_|hgnc_)?symbol|(ensembl|entrez)(_gene)?(_?id)?"
-    r"|(gene|probe|probe_?set|feature|protein|transcript|metabolite|compound|analyte|variable|otu)"
-    r"_?(s|id|name|symbol)?"
+    r"|(gene|probe|probe_?set|feature|protein|transcript|metabolite|compound|analyte|variable|otu"
+    r"|mi_?rna|peptide)_?(s|id|name|symbol)?"
 )
 FEATURE_FACT = re.compile(
     r"chr|start|end|(gene_)?length|(entrez|ncbi)(_gene)?(_?id)?|gene_?id|m_?z|rt"

@@ -137,11 +137,22 @@ def _merge_repeats(X: pd.DataFrame, name: str, reading: Reading) -> pd.DataFrame
     return (alike.sum(min_count=1) if how == "sum" else alike.mean()).T
 
 
-def add_sheet(own: Joined, sheet: LoadedTable, claimed: list[str]) -> None:
-    """Put the sheet's facts in front of those from the samples' own table."""
-    listed = sheet.take(own.listed).to_text().set_axis(own.X.index)
-    refuse_differences(own.facts, listed, claimed, f"{sheet.source} and the table")
-    own.facts = pd.concat([listed, own.facts.drop(columns=listed.columns, errors="ignore")], axis=1)
+def add_sheet(
+    parts: list[Joined],
+    files: list[StudyFile],
+    sheet: LoadedTable,
+    claimed: list[str],
+    notes: list[str],
+) -> None:
+    """Put the sheet's facts in front of those from the samples' own tables."""
+    unused = np.ones(len(sheet), bool)
+    for own, file in zip(parts, files, strict=True):
+        listed = sheet.without(file.sheet_column).take(own.listed).to_text().set_axis(own.X.index)
+        refuse_differences(own.facts, listed, claimed, f"{sheet.source} and the table")
+        others = own.facts.drop(columns=listed.columns, errors="ignore")
+        own.facts, unused[own.listed] = pd.concat([listed, others], axis=1), False
+    if len(ids := sheet.labels(files[0].sheet_column)[unused].dropna()):
+        notes.append(f"Samples in {sheet.source} that have no data: {name_some(ids)}.")
 
 
 def stack(parts: list[Joined], files: list[StudyFile], notes: list[str]) -> Joined:

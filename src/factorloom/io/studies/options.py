@@ -59,6 +59,7 @@ class StudyFile:
     facts: Sequence[str] = ()  # what the format itself says is no feature
     has_views: bool = False
     listed: np.ndarray | None = None  # each sample's row in the sheet, or -1
+    lacks_listed: bool = False  # whether the sheet has further samples
     sheet_column: int = 0  # where the sheet has these samples' ids
     unused: Sequence[str] = ()  # the columns that a turned table lost
 

@@ -38,6 +38,13 @@ def find_samples(files: dict[str, StudyFile], sheet: LoadedTable | None, reading
     for file in files.values():
         if file.samples is None:
             (_turn if file.features_in == "rows" else _name_rows)(file, reading)
+        rows = file.samples if file.features_in == "columns" else pd.Index(file.table.names)
+        if rows is not None and 2 * rows.nunique() <= len(rows) > 10 and not reading.duplicates:
+            raise InputError(
+                f"{file.name} repeats most names of its rows, such as {rows[0]!r}. If it has a row "
+                "for each value, add --long SAMPLE,FEATURE,VALUE. If not, name the column of ids "
+                "with --id, or merge the features with --duplicates."
+            )
         if file.samples is not None:
             refuse_repeats(file.samples, "sample", file.name)
 
@@ -61,13 +68,14 @@ def _guess(files: dict[str, StudyFile], reading: Reading) -> list[Orientation]:
         return ["columns"] * len(every)
     if down > 0.1 > across and every[0].table.share_of_numbers()[0] < 0.5:
         return ["rows"] * len(every)
-    way = told[0] or _by_convention(every[0].table)
-    if way == "rows" and across == 1 and not re.search(r"\d", "".join(every[0].table.names[1:])):
+    first = every[0].table
+    measures = across == 1 and not re.search(r"\d", "".join(first.names[1:]))
+    if measures and (told[0] == "rows" or (not told[0] and _may_be_turned(first, named=False))):
         raise InputError(
-            f"The tables all have the columns {name_some(every[0].table.names[1:])}. If each file "
-            "is one sample, name its column with --values; if not, add --features-in rows."
+            f"The tables all have the columns {name_some(first.names[1:])}. If each file "
+            "is one sample, name its column with --values; if not, add --features-in."
         )
-    return [way] * len(every)
+    return [told[0] or _by_convention(first)] * len(every)
 
 
 def _look_like_assays(
@@ -110,21 +118,25 @@ def _by_labels(file: StudyFile, reading: Reading) -> Orientation | None:
         across, down = (bare.likeness(Ids(own)) for own in (table.names[1:], table.labels(0)))
         if bool(across) != bool(down):
             return "rows" if down else "columns"
-    rows, first = table.labels(0).iloc[:20].fillna(""), plain_name(table.names[0])
-    is_text = table.select([0]).share_of_numbers()[0] < 0.5
+    corner = plain_name(_row_names(file).name)
+    is_text = table.share_of_numbers() < 0.5
+    at = int(is_text.argmax())
+    distinct = table.labels(at)[:20].is_unique and not columns.NAMES_SAMPLES.fullmatch(corner)
+    # A nutrient called "protein" is a feature, where a column of protein names is text.
+    for k in (0, at) if distinct else (0,):
+        name = plain_name(table.names[k])
+        if columns.FEATURE_ID.fullmatch(name) and (is_text[k] or re.search("id|ref|symbol", name)):
+            return "rows"
+    rows = table.labels(0).iloc[:20].fillna("")
 
     def are(pattern: re.Pattern[str], labels: Sequence[str]) -> bool:
         return all(map(pattern.fullmatch, labels))
 
-    # A nutrient called "protein" is a feature, where a column of protein names is text.
-    if columns.FEATURE_ID.fullmatch(first) and (is_text or re.search("id|ref|symbol|name", first)):
-        return "rows"
     has_facts = rows.map(plain_name).isin(("study", "batch", "label", "class", "group")).sum() == 1
     in_rows = are(_FEATURE, rows) or are(_SAMPLE, table.names[-2:])
     in_columns = are(_SAMPLE, rows) or are(_FEATURE, table.names[-2:])
     if has_facts or in_rows != in_columns:
         return "rows" if has_facts or in_rows else "columns"
-    corner = plain_name(_row_names(file).name)
     # MetaboAnalyst and others call the header "Sample", so that name alone may not settle it.
     doubt = corner in ("sample", "samples") and _may_be_turned(table, named=True)
     return "columns" if columns.NAMES_SAMPLES.fullmatch(corner) and not doubt else None
@@ -133,9 +145,11 @@ def _by_labels(file: StudyFile, reading: Reading) -> Orientation | None:
 def _may_be_turned(table: LoadedTable, named: bool) -> bool:
     """Whether the table could as well be a matrix of features by samples."""
     at, levels = find_id_column(table), _by_levels(table)
-    if at is None or any(columns.SAMPLE_FACT.fullmatch(plain_name(n)) for n in table.names[1:30]):
+    if any(columns.SAMPLE_FACT.fullmatch(plain_name(n)) for n in table.names[1:30]):
         return False
     tall = len(table) >= table.width
+    if at is None:
+        return levels == "rows" and tall and table.cells.rows.name is not None
     if levels:
         return levels == "rows" and (tall or not named)
     if not tall or table.cells.rows.name is None:  # a DataFrame has its samples in rows
@@ -211,12 +225,18 @@ def _turn(file: StudyFile, reading: Reading) -> None:
             raise InputError(f"{file.name} has no column of feature names. Add one.")
     plain = header.map(plain_name)
     is_sample = ~is_text & (header != "") & ~plain.str.fullmatch(columns.FEATURE_FACT.pattern)
+    is_sample[at] = False
     if file.usual_samples is not None:
         is_sample &= file.usual_samples
     if file.listed is not None:
         # A column that is named like the listed ones is a sample that the sheet lacks.
         listed = file.listed >= 0
         alike = stems(header).isin(stems(header[listed])) | header.str.startswith("TCGA")
+        if file.lacks_listed and len(left := header[is_sample & ~listed & ~alike]):
+            reading.warnings.append(
+                f"The sheet does not list the columns {name_some(left)}, so they were not used. "
+                "If they are samples, give them the sheet's ids."
+            )
         is_sample = listed | (is_sample & alike)
     is_sample &= ~plain.isin(names_within(reading.exclude))
     is_sample[at] = False

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from os import PathLike
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -57,6 +57,15 @@ class StudyData:
     @property
     def censored(self) -> pd.DataFrame | None:
         return None if self.limits is None else self.X.le(self.limits.reindex(self.X.columns))
+
+
+class _Roles(NamedTuple):
+    """The columns that the user gave a role. The first two hold at most one."""
+
+    study: list[str]
+    subject: list[str]
+    covariates: list[str]
+    outcomes: list[str]
 
 
 def read_studies(
@@ -149,14 +158,9 @@ def read_studies(
             raise InputError(f"{option} is one of {name_some(allowed)}, not {given!r}.")
     if len(delimiter := (delimiter or "").replace("\\t", "\t")) > 1 or not delimiter.isascii():
         raise InputError(f"The delimiter is one plain character, not {delimiter!r}.")
-    typed = {
-        "--study": study or None,
-        "--subject": subject,
-        "--covariates": covariates,
-        "the outcome": outcomes,
-    }
+    typed = _Roles(*map(_listed, (study or None, subject, covariates, outcomes)))
     reading = Reading(
-        [name for names in typed.values() for name in _listed(names)],
+        list(chain(*typed)),
         _listed(features), _listed(exclude), id_column, features_in, _listed(long), values,
         duplicates, [word.strip() for words in _listed(missing) for word in words.split(",")],
         views, drop_incomplete, layer, encoding, delimiter, decimal,
@@ -186,36 +190,23 @@ def read_studies(
         chosen = set(find_columns(features, order, "--features"))
     assays = are_assays(files, set(order if fitted is None else fitted) - kept_out, views)
     if study is None:
-        roles[0] = _seek_study(known, kept_out, notes, assays or len(files) == 1)
-    claimed = [name for names in roles for name in names]
+        roles = roles._replace(study=_seek_study(known, kept_out, notes, assays or len(files) == 1))
+    claimed = list(chain(*roles))
     # What the sheet lists about the samples is no feature, even if the table repeats it.
     kept_out = kept_out.union(claimed, listed if chosen is None else ())
 
     parts = {name: split(file, name, kept_out, chosen, reading) for name, file in named.items()}
-    for file, part in zip(files, parts.values(), strict=True):
+    for file in files:
         refuse_repeats(pd.Index([n for n in file.columns if n in claimed]), "column", file.name)
-        if sheet is not None:
-            add_sheet(part, sheet.without(file.sheet_column), claimed)
     if sheet is not None:
-        used = np.concatenate([file.listed for file in files if file.listed is not None])
-        ids = sheet.labels(files[0].sheet_column)
-        if len(unused := ids[~np.isin(np.arange(len(ids)), used)].dropna()):
-            notes.append(f"Samples in {sheet.source} that have no data: {name_some(unused)}.")
+        add_sheet(list(parts.values()), files, sheet, claimed, notes)
     # Each assay is screened alone, as its names and values are unlike the others'.
     groups = list(parts.values()) if assays else [stack(list(parts.values()), files, notes)]
     for group in groups if chosen is None else ():
         _set_aside(group, set(order) - kept_out, reading)
     joined = side_by_side(parts, claimed, notes) if assays else groups[0]
 
-    labels = [*roles[0], *roles[1]]
-    coded = [*labels, *find_columns(categorical, roles[2], "--categorical, among the covariates")]
-    needed = {
-        name: columns.batches(joined.facts[name], date_format)
-        if name in coded
-        else columns.typed(joined.facts[[name]], date_format=date_format)
-        for name in (*labels, *roles[2])
-    }
-    design = _complete_rows(pd.DataFrame(needed, joined.facts.index), reading)
+    design = _design(joined.facts, roles, categorical, date_format, reading)
     X, facts, source = joined.X, joined.facts, joined.source
     if len(design) < len(X):
         X, facts, source = (rows.loc[design.index] for rows in (X, facts, source))
@@ -235,17 +226,21 @@ def read_studies(
     X, found = censor(X, joined.limits, declared, notes, warnings)
     if log:
         X, found = _logged(X), None if found is None else _logged(found.to_frame().T).iloc[0]
-    results = {name: columns.typed(facts[[name]], outcome=True) for name in roles[3]}
+    results = {name: columns.typed(facts[[name]], outcome=True) for name in roles.outcomes}
     return StudyData(
         X,
-        design[roles[0][0]] if roles[0] else source if len(files) > 1 and not assays else None,
-        design[roles[2]] if roles[2] else None,
+        design[roles.study[0]]
+        if roles.study
+        else source
+        if len(files) > 1 and not assays
+        else None,
+        design[roles.covariates] if roles.covariates else None,
         pd.DataFrame(results) if results else None,
         facts.drop(columns=claimed),
         source,
         list(dict.fromkeys(notes)),
         warnings,
-        design[roles[1][0]] if roles[1] else None,
+        design[roles.subject[0]] if roles.subject else None,
         joined.views,
         found,
     )
@@ -257,10 +252,11 @@ def _listed(names: Names | None) -> list[str]:
     return [str(name) for name in ([names] if np.isscalar(names) else names)]
 
 
-def _find_roles(typed: dict[str, Any], known: list[str]) -> list[list[str]]:
+def _find_roles(typed: _Roles, known: list[str]) -> _Roles:
     """The columns as the tables spell them, from the names, lists and ranges that were typed."""
-    roles = [find_columns(_listed(names), known, option) for option, names in typed.items()]
-    for option, names in zip(("--study", "--subject"), roles, strict=False):
+    options = ("--study", "--subject", "--covariates", "the outcome")
+    roles = _Roles(*map(find_columns, typed, [known] * len(options), options))
+    for option, names in zip(options[:2], roles, strict=False):
         if len(names) > 1:
             raise InputError(f"{option} takes one column, not {name_some(names)}.")
     if twice := [name for name, times in Counter(chain(*roles)).items() if times > 1]:
@@ -297,8 +293,18 @@ def _set_aside(own: Joined, unclaimed: set[str], reading: Reading) -> None:
         own.X, own.facts = own.X.drop(columns=aside), pd.concat([own.facts, moved], axis=1)
 
 
-def _complete_rows(design: pd.DataFrame, reading: Reading) -> pd.DataFrame:
-    """The samples that have every fact, with one spelling for each label."""
+def _design(
+    facts: pd.DataFrame, roles: _Roles, categorical: Names, dates: str | None, reading: Reading
+) -> pd.DataFrame:
+    """The studies, subjects and covariates of the samples that have them all."""
+    labels = [*roles.study, *roles.subject]
+    labels += find_columns(categorical, roles.covariates, "--categorical, among the covariates")
+    design = pd.DataFrame(index=facts.index)
+    for name in (*roles.study, *roles.subject, *roles.covariates):
+        if name in labels:
+            design[name] = columns.batches(facts[name], dates)
+        else:
+            design[name] = columns.typed(facts[[name]], date_format=dates)
     for name in design.columns[design.isna().any()]:
         lacking = name_some(design.index[design[name].isna()])
         if design[name].isna().all():

@@ -1,5 +1,6 @@
 """Tables of other shapes to plain ones: a known tool's, a long one, or a file for each sample."""
 
+import math
 import re
 from dataclasses import replace
 
@@ -82,7 +83,8 @@ def _long_columns(table: LoadedTable, reading: Reading) -> list[str] | None:
     samples = [name for name in labels if columns.SAMPLE_ID.fullmatch(plain_name(name))]
     features = [name for name in labels if columns.FEATURE_ID.fullmatch(plain_name(name))]
     repeated = len(labels) > 1 and sizes[labels[0]] <= 0.7 * len(table)
-    if not (repeated and 1 <= len(numbers) <= (10 if features else 1)):
+    crossed = math.prod(sizes[name] for name in labels) >= len(table)
+    if not (repeated and crossed and 1 <= len(numbers) <= (10 if features else 3)):
         return None
     if len(others := [name for name in labels if name not in (*samples, *features)]) == 1:
         samples, features = samples or others, features or others
@@ -105,14 +107,19 @@ def _widen(file: StudyFile, roles: list[str], reading: Reading) -> StudyFile:
     def text(name: str) -> pd.Series:
         return table.labels(place[name]).astype("string[pyarrow]")
 
+    if (blank := (text(roles[0]).isna() | text(roles[1]).isna()).to_numpy()).all():
+        raise InputError(f"{file.name} has no row with both {name_some(roles[:2])}.")
+    if blank.any():
+        reading.notes.append(f"Rows without a sample or a feature were dropped: {blank.sum():,}.")
+        table = table.take(~blank)
     ids, names, written = map(text, roles)
-    if len(blank := table.rows[(ids.isna() | names.isna()).to_numpy()]):
-        raise InputError(f"{file.name}, {blank.name or 'row'} {blank[0]}: a label is missing.")
     if detail := file.tool.detail:
         several = text(detail).groupby(names).transform("nunique") > 1
         names = names.mask(several, names + "_" + text(detail))
-    if has_views := "view" in place and "view" not in roles and text("view").nunique() > 1:
-        names = text("view").fillna("") + ":" + names
+    has_views = False
+    if "view" in place and "view" not in roles:
+        views = columns.one_spelling(text("view").fillna(""), reading.notes, reading.warnings)
+        names = views + ":" + names if (has_views := views.nunique() > 1) else names
     (down, samples), (across, features) = ids.factorize(), names.factorize()
     check_size(len(samples), len(features), file.name)
     cell, codes = np.full((len(features), len(samples)), -1), written.factorize()[0]
@@ -170,6 +177,7 @@ def _one_sample(file: StudyFile, reading: Reading) -> pd.Series | None:
     ):
         return None
     is_value = (table.share_of_numbers() > 0.5) & (np.arange(table.width) != at)
+    is_value &= [not columns.FEATURE_FACT.fullmatch(plain_name(name)) for name in table.names]
     if file.usual_samples is not None:
         is_value &= file.usual_samples
     elif reading.values:

@@ -62,6 +62,7 @@ def match_sheet(file: StudyFile, sheet: LoadedTable, reading: Reading) -> None:
     file.sheet_column, way = winners[0]
     (file.features_in, file.ids_at), file.listed = way, found[winners[0]]
     listed = sheet.labels(file.sheet_column)
+    file.lacks_listed = count_found(file.listed) < listed.count()
     refuse_repeats(pd.Index(listed.dropna()), "sample", sheet.source)
     own = pd.arrays.ArrowExtensionArray(offers[way].written.filter(file.listed >= 0))
     matches = listed.iloc[file.listed[file.listed >= 0]].set_axis(own)
