@@ -295,3 +295,11 @@ def test_prosegs_folder_gives_its_cell_polygons(tmp_path):
     (tmp_path / "cell-polygons.geojson").write_text(json.dumps({"features": found}))
     (tmp_path / "union-cell-polygons.geojson").write_text(json.dumps({"features": found[:1]}))
     assert_same(read_outlines(tmp_path).cells, SHAPES)
+
+
+def test_scribbles_of_several_rings_give_valid_shapes():
+    rng = np.random.default_rng(1)
+    sizes = rng.integers(1, 14, 4000)
+    table = pd.DataFrame(rng.integers(3, size=(sizes.sum(), 2)) / 10, columns=["x", "y"])
+    found = read_outlines(table.assign(cell=np.repeat(np.arange(len(sizes)), sizes))).cells
+    assert shapely.is_valid(found.to_numpy()).all()

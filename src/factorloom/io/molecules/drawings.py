@@ -95,7 +95,7 @@ def from_rois(files: list[Any]) -> pd.DataFrame:
 def is_cellpose_text(path: Path) -> bool:
     """Its lines are x,y,x,y,... where a table would have a header."""
     with open_bytes(path) as stream:
-        return bool(re.match(rb"(\xef\xbb\xbf)?\s*(-?[\d.]+, ?){5}", stream.read(1000)))
+        return bool(re.match(rb"(\xef\xbb\xbf)?\s*(-?\d[\d.eE+-]*, ?){5}", stream.read(1000)))
 
 
 def from_cellpose_text(path: Path) -> pd.DataFrame:

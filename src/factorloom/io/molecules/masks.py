@@ -98,7 +98,7 @@ class _Inert:
         self.state = state
 
 
-class _InertUnpickler(pickle.Unpickler):
+class _InertUnpickler(pickle._Unpickler):  # the one in C can fill the memory on a damaged file
     def find_class(self, module: str, name: str) -> type:
         return type(name, (_Inert,), {})
 

@@ -12,7 +12,7 @@ from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import vendors
 from factorloom.io.molecules.columns import Batch, CellIds, read_batches
 from factorloom.io.molecules.packing import in_turns
-from factorloom.io.molecules.polygons import fill, shape_rows
+from factorloom.io.molecules.polygons import shape_rows, trace
 from factorloom.io.tables.files import Table
 from factorloom.io.tables.labels import Vocabulary, encode_labels
 
@@ -89,28 +89,16 @@ def _trace(runs: pd.DataFrame, vertices: list[np.ndarray]) -> pd.DataFrame:
     sizes = np.bincount(outline, lengths).astype(np.intp)
     if "plane" in runs and np.median(sizes) < 3:  # z belongs to each vertex, not to a plane
         return _trace(runs.drop(columns="plane").assign(size=lengths), vertices)
-    xy, edges, found = np.concatenate(vertices), np.append(0, np.cumsum(sizes)), []
-    vertices.clear()
     if (np.diff(outline) < 0).any():
-        xy = xy[np.argsort(np.repeat(outline, lengths), kind="stable")]
+        vertices = [np.vstack(vertices)[np.argsort(np.repeat(outline, lengths), kind="stable")]]
+    xy, found = vertices.pop(0), []
     for turn in in_turns(len(sizes)):
-        some = xy[edges[turn.start] :][: sizes[turn].sum()]
-        found.append(shape_rows(fill(some, *_split_rings(some, sizes[turn]))))
+        while len(xy) < sizes[turn].sum():  # each batch is let go as it is traced
+            xy = np.vstack([xy, vertices.pop(0)])
+        some, xy = np.split(xy, [sizes[turn].sum()])
+        found.append(trace(some, sizes[turn]))
     keys = runs.iloc[np.unique(outline, return_index=True)[1]]
     return pd.concat(found).assign(**{key: keys[key].to_numpy() for key in keys})
-
-
-def _split_rings(xy: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each ring's size and outline. An outline that closes and then goes on has further rings."""
-    points, ends, later = xy.view(f"c{2 * xy.itemsize}")[:, 0], np.cumsum(sizes), []
-    starts = ends - sizes
-    returns = np.add.reduceat(points == np.repeat(points[starts], sizes), starts, dtype=int)
-    for at in np.flatnonzero((returns > 1) & (points[ends - 1] != points[starts])):
-        start, end = starts[at], ends[at]
-        while len(closing := np.flatnonzero(points[start:end][3:-3] == points[start])):
-            later.append(start := start + closing[0] + 4)
-    firsts = np.sort(np.append(starts, later)).astype(np.intp)
-    return np.diff(firsts, append=len(xy)), np.searchsorted(ends, firsts, "right")
 
 
 def _parse_geometry(batch: Batch, turn: slice) -> np.ndarray:

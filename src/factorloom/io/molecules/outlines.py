@@ -181,7 +181,7 @@ def _recognise(source: Any) -> tuple[str, Callable[[Any], pd.DataFrame] | None]:
         return "ImageJ ROI data", lambda _: drawings.from_rois(rois)
     if fields := sorted(source.glob(vendors.FIELD_OUTLINES)):
         return "HDF5", lambda _: pd.concat(map(drawings.from_hdf5, fields))
-    if ".txt" in source.suffixes and drawings.is_cellpose_text(source):
+    if ".txt" in source.name.lower() and source.is_file() and drawings.is_cellpose_text(source):
         return "Cellpose text", drawings.from_cellpose_text
     return "data", None
 

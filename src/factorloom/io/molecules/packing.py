@@ -12,17 +12,20 @@ import shapely
 _SHAPES_AT_ONCE = 20_000
 
 
-def pack(shapes: np.ndarray) -> np.ndarray:
-    """Valid Shapely shapes, or None, in single precision if that loses nothing."""
-    plain = shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON
-    plain &= shapely.get_num_interior_rings(shapes) == 0
-    xy, packed = shapely.get_coordinates(shapes[plain]), shapes.copy()
+def pack_rings(xy: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Rings of these sizes, in single precision if that loses nothing."""
     with np.errstate(over="ignore"):
         xy = single if np.array_equal(single := xy.astype(np.float32), xy) else xy
-    ends = 2 * xy.itemsize * np.cumsum(shapely.get_num_coordinates(shapes[plain]))
-    letter, values = xy.dtype.char.encode(), xy.tobytes()
-    rings = (letter + values[start:end] for start, end in pairwise([0, *ends.tolist()]))
-    packed[plain] = np.fromiter(rings, object)
+    letter, values, ends = xy.dtype.char.encode(), xy.tobytes(), 2 * xy.itemsize * sizes.cumsum()
+    return np.fromiter((letter + values[a:b] for a, b in pairwise([0, *ends.tolist()])), object)
+
+
+def pack(shapes: np.ndarray) -> np.ndarray:
+    """Valid Shapely shapes, or None, as they are kept."""
+    plain, packed = shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON, shapes.copy()
+    plain &= shapely.get_num_interior_rings(shapes) == 0
+    rings = shapes[plain]
+    packed[plain] = pack_rings(shapely.get_coordinates(rings), shapely.get_num_coordinates(rings))
     return packed
 
 
