@@ -1,4 +1,4 @@
-"""Set up a private environment in .venv, then run the demo, the tests or the linters in it."""
+"""Set up a private environment, then run the demo, the tests or the linters in it."""
 
 import argparse
 import os
@@ -8,33 +8,34 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
-ENVIRONMENT = ROOT / ".venv"
-PYTHON = ENVIRONMENT / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
-# Each task: what pip installs, then the modules to run. Extra arguments go to the last one.
+PYTEST = ["pytest", "--numprocesses=2"]
+# Each task: its environment, what pip installs there, then the modules to run. Extra arguments go
+# to the last one. On Python 3.11 the scverse extra holds pandas at 2, so test-core does without it.
 TASKS = {
-    "demo": (".", [["factorloom", "demo"]]),
-    "test": (".[test]", [["pytest", "--numprocesses=2"]]),
-    "lint": (".[test]", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]]),
+    "demo": (".venv", ".", [["factorloom", "demo"]]),
+    "test": (".venv", ".[test]", [[*PYTEST, "--require-extras"]]),
+    "test-core": (".venv-core", ".[test-core]", [PYTEST]),
+    "lint": (".venv", ".[test]", [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]]),
 }
 
 
-def run_module(*arguments: str) -> None:
-    status = subprocess.call([PYTHON, "-m", *arguments], cwd=ROOT)
-    if status:
+def run_module(environment: Path, *arguments: str) -> None:
+    python = environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    if not python.exists():
+        venv.create(environment, with_pip=True)
+    if status := subprocess.call([python, "-m", *arguments], cwd=ROOT):
         sys.exit(status)
 
 
-def install(requirement: str) -> None:
+def install(environment: Path, requirement: str) -> None:
     """Install the project, unless this pyproject.toml has been installed already."""
-    stamp = ENVIRONMENT / f"installed{requirement}"
+    stamp = environment / f"installed{requirement}"
     wanted = (ROOT / "pyproject.toml").read_bytes()
     if stamp.exists() and stamp.read_bytes() == wanted:
         return
-    print(f"Installing {requirement} into {ENVIRONMENT} ...", file=sys.stderr)
-    if not PYTHON.exists():
-        venv.create(ENVIRONMENT, with_pip=True)
-    run_module("pip", "install", "--quiet", "--editable", requirement)
+    print(f"Installing {requirement} into {environment} ...", file=sys.stderr)
+    run_module(environment, "pip", "install", "--quiet", "--editable", requirement)
     stamp.write_bytes(wanted)
 
 
@@ -43,10 +44,10 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     chosen = parser.parse_args()
-    requirement, (*first, last) = TASKS[chosen.task]
-    install(requirement)
+    name, requirement, (*first, last) = TASKS[chosen.task]
+    install(ROOT / name, requirement)
     for command in [*first, last + chosen.arguments]:
-        run_module(*command)
+        run_module(ROOT / name, *command)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 import os
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,17 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-extras", action="store_true", help="fail, not skip, where an import fails"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--require-extras"):
+        pytest.importorskip = lambda name, *_, **__: import_module(name)
 
 
 @pytest.fixture(scope="session")
