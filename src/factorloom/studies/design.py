@@ -13,6 +13,10 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 
 ONLY_STUDY = "all"
+# Each level of a covariate is a column of the regression, and a fit's time grows with them.
+MOST_LEVELS = 200
+# Sums of squares overflow from about 1e150, and no measurement comes near.
+LARGEST = 1e100
 
 
 def match_rows(values: Any, samples: pd.Index, what: str) -> Any:
@@ -170,14 +174,7 @@ class Design:
             if pd.api.types.is_numeric_dtype(_dates_as_days(column)):
                 levels[name] = None
                 continue
-            found = [label_text(level) for level in distinct_labels(column)[1]]
-            if len(found) > max(len(table) / 2, 4) or len(found) > 200:
-                raise InputError(
-                    f"Covariate {name!r} is not numeric and has {len(found):,} different values "
-                    f"({name_some(found, 3)}). Convert it to numbers, or leave it out if it "
-                    "is an identifier."
-                )
-            levels[name] = found
+            levels[name] = _levels(column)
         return cls(_with_references(levels, reference), _read_interactions(interactions, levels))
 
     @property
@@ -257,6 +254,23 @@ class Design:
                 f"Covariate {name!r}{part} is fully determined by {name_some(causes)}, so "
                 f"their effects cannot be told apart. Leave {name!r} out of the covariates."
             )
+
+
+def _levels(column: pd.Series) -> list[str]:
+    found = [label_text(level) for level in distinct_labels(column)[1]]
+    has = f"has {len(found):,} different values ({name_some(found, 3)})"
+    if len(found) > max(len(column) / 2, 4):
+        raise InputError(
+            f"Covariate {column.name!r} is not numeric and {has}. Convert it to numbers, or leave "
+            "it out if it is an identifier. If it names people or animals, give it as the subject."
+        )
+    if len(found) > MOST_LEVELS:
+        raise InputError(
+            f"Covariate {column.name!r} {has}, and the limit is {MOST_LEVELS}. Give plates, "
+            "batches or sites as the study (--study, or study=), and people or animals as the "
+            "subject (--subject, or subject=). Neither has a limit."
+        )
+    return found
 
 
 def _with_references(
@@ -341,10 +355,12 @@ def _dates_as_days(column: pd.Series) -> pd.Series:
 def _numbers(column: pd.Series) -> np.ndarray:
     numbers = pd.to_numeric(_dates_as_days(column), errors="coerce")
     numbers = numbers.to_numpy(float, na_value=np.nan)
-    if (bad := ~np.isfinite(numbers)).any():
+    if (bad := ~(np.abs(numbers) <= LARGEST)).any():
         raise InputError(
             f"Covariate {column.name!r} must be a finite number, but is "
             f"{name_some(column[bad], 1)} for sample {name_some(column.index[bad], 1)}."
+            + f" Sizes above {LARGEST:g} count as infinite."
+            * np.isfinite(numbers[bad][0]).item()
         )
     return numbers
 

@@ -9,7 +9,13 @@ import pandas as pd
 from sklearn.utils.validation import check_array
 
 from factorloom.errors import InputError, name_some
-from factorloom.studies.design import covariate_table, distinct_labels, label_text, study_labels
+from factorloom.studies.design import (
+    LARGEST,
+    covariate_table,
+    distinct_labels,
+    label_text,
+    study_labels,
+)
 
 
 @dataclass(frozen=True)
@@ -51,13 +57,7 @@ class Samples:
                     f"{what} {name_some(labels[labels.duplicated()].unique())} appears more than "
                     f"once. Give each {what.lower()} a name of its own, or keep one of them."
                 )
-        if (infinite := np.isinf(values)).any():
-            row, column = np.unravel_index(infinite.argmax(), infinite.shape)
-            raise InputError(
-                f"Feature {str(features[column])!r} is infinite in sample {str(index[row])!r} "
-                f"({infinite.sum():,} such value(s) in all). If it is the log of zero, add a "
-                "constant first; or make it a missing value."
-            )
+        _check_sizes(values, index, features)
         return cls(
             values, index, features, labelled,
             study_labels(study, index, by_label=labelled),
@@ -86,6 +86,23 @@ class Samples:
             part = part.take(positions, axis=1)
             part[:, positions < 0] = np.nan
         return np.ascontiguousarray(part, dtype=float)
+
+
+def _check_sizes(values: np.ndarray, index: pd.Index, features: pd.Index) -> None:
+    # As doubles, since the limit is infinite in single precision.
+    largest = np.float64(LARGEST)
+    if not (beyond := (values > largest) | (values < -largest)).any():
+        return
+    row, column = np.unravel_index(beyond.argmax(), beyond.shape)
+    value = values[row, column]
+    size, advice = "infinite", "If it is the log of zero, add a constant first; or"
+    if np.isfinite(value):
+        size = f"{value:g}"
+        advice = f"Sizes above {LARGEST:g} cannot be fitted. Change its units, or take logs; or"
+    raise InputError(
+        f"Feature {str(features[column])!r} is {size} in sample {str(index[row])!r} "
+        f"({beyond.sum():,} such value(s) in all). {advice} make it a missing value."
+    )
 
 
 def _numbers(table: pd.DataFrame) -> np.ndarray:
