@@ -1,4 +1,5 @@
 import csv
+import errno
 from pathlib import Path
 
 import numpy as np
@@ -39,13 +40,28 @@ def test_results_are_replaced_together_and_only_when_asked(tmp_path):
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
 def test_a_failure_keeps_the_model_and_the_earlier_results(tmp_path, error):
-    with pytest.raises(error):
-        run(tmp_path, "old", ["model.h5"], error)
-    assert contents(tmp_path) == {"model.h5": "old"}
+    run(tmp_path, "old", ["model.h5"])
     with pytest.raises(error, match=r"kept in .*unfinished-"):
         run(tmp_path, "new", ["model.h5"], error, overwrite=True)
     assert (tmp_path / "model.h5").read_text() == "old"
     assert [path.read_text() for path in tmp_path.glob("unfinished-*/*")] == ["new"]
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt, OSError])
+def test_what_a_failure_keeps_bars_no_later_run(tmp_path, error):
+    with pytest.raises(error, match="kept in"):
+        run(tmp_path, "first", ["model.h5"], error)
+    run(tmp_path, "second")
+    assert (tmp_path / "model.h5").read_text() == "second"
+
+
+def test_a_folder_without_locks_is_still_usable(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    run(tmp_path, "new")
+    assert contents(tmp_path) == dict.fromkeys(NAMES, "new")
 
 
 def test_a_file_that_cannot_be_replaced_undoes_the_rest(tmp_path, monkeypatch):

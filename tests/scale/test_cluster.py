@@ -1,10 +1,14 @@
 import os
 import runpy
 import socket
+import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
+import psutil
 import pytest
+from threadpoolctl import threadpool_info
 
 import factorloom as fl
 from factorloom.cli import cell_results, cell_runs
@@ -19,10 +23,15 @@ from factorloom.streaming import cluster
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
 
 
+start = runpy.run_path(Path(__file__).parents[2] / "benchmarks/loopback.py")["loopback_cluster"]
+
+
 @pytest.fixture(scope="module")
 def dask(tmp_path_factory):
-    start = runpy.run_path(Path(__file__).parents[2] / "benchmarks/loopback.py")["loopback_cluster"]
-    with start(tmp_path_factory.mktemp("dask")) as started:
+    with (
+        patch.dict(os.environ, OPENBLAS_NUM_THREADS="2"),
+        start(tmp_path_factory.mktemp("dask")) as started,
+    ):
         yield started
 
 
@@ -80,6 +89,41 @@ def test_another_version_is_refused_before_reading(dask, slide, monkeypatch):
     monkeypatch.setattr(cluster, "__version__", "0.0")
     with pytest.raises(InputError, match="same version everywhere"):
         fl.FISHFactor(2, max_iter=4).fit(slide.molecules.assign(x=None), scheduler=dask[0])
+
+
+def test_a_worker_without_factorloom_is_refused_however_late_it_joins(slide, tmp_path):
+    with start(tmp_path, n_workers=1) as (client, _):
+        with cluster.open_cluster(client, tmp_path) as opened:
+            client.run(lambda: sys.modules.update({"factorloom.streaming.cluster": None}))
+            with pytest.raises(InputError, match="joined late cannot import factorloom"):
+                list(opened.run(abs, [1]))
+        with pytest.raises(InputError, match=r"at tcp://127\.0\.0\.1:\d+ cannot import factorloom"):
+            fl.FISHFactor(2).fit(slide.molecules.assign(x=None), scheduler=client)
+
+
+def test_the_workers_file_is_closed_before_it_is_deleted(dask, slide, monkeypatch):
+    unlink, deleted = Path.unlink, []
+
+    def as_on_windows(path, **options):
+        assert str(path) not in [file.path for file in psutil.Process().open_files()]
+        deleted.append(path.suffix)
+        unlink(path, **options)
+
+    monkeypatch.setattr(Path, "unlink", as_on_windows)
+    fl.FISHFactor(1, max_iter=1).fit(slide.molecules, scheduler=dask[0])
+    assert ".molecules" in deleted
+
+
+def test_workers_get_their_blas_threads_back(dask, tmp_path):
+    def blas_threads(*_):
+        return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+
+    client = dask[0]
+    client.run(exec, "import scipy.linalg", {})
+    before = client.run(blas_threads)
+    with cluster.open_cluster(client, tmp_path) as opened:
+        assert list(opened.run(blas_threads, range(4))) == [{1}] * 4
+    assert client.run(blas_threads) == before
 
 
 def test_an_absent_scheduler_is_named(slide, monkeypatch):

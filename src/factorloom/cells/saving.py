@@ -4,13 +4,15 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from factorloom.cells.fitting.shared import Shared
 from factorloom.cells.results.atlas import MOST_HELD, Atlas
 from factorloom.io.results.model_file import create_model, open_model
 from factorloom.io.results.records import read_records, write_records
 from factorloom.io.results.schema import fill, from_tree, to_tree
-from factorloom.io.results.trees import read_tree, reporting_damage, write_tree
-from factorloom.tissue.saving import model_from_tree, model_to_tree
+from factorloom.io.results.trees import read_tree, write_tree
+from factorloom.tissue.saving import model_from_tree, model_to_tree, own_columns
 
 if TYPE_CHECKING:
     from factorloom.cells.estimator import FISHFactor
@@ -53,6 +55,7 @@ RESULTS = {
     "converged": "converged_",
     "n_iter": "n_iter_",
 }
+CELL_COLUMNS = ("sample", "molecules", "area", "fit", "x", "y")
 SHARED = {
     "weights": "weights",
     "pseudocounts": "pseudocounts",
@@ -71,7 +74,7 @@ def save(model: "FISHFactor", path: str | PathLike[str]) -> None:
         settings["spillover"] = "auto"  # which goes on from the saved types
     tree = {
         "settings": settings,
-        "results": to_tree(model, RESULTS),
+        "results": to_tree(model, RESULTS) | {"cells": _cells(model)},
         "shared": to_tree(model._shared, SHARED),
         "gene_shares": model._gene_shares,
         "atlas": to_tree(model._atlas, ATLAS),
@@ -82,8 +85,15 @@ def save(model: "FISHFactor", path: str | PathLike[str]) -> None:
         write_records(root.create_group("blocks"), model._atlas.blocks)
 
 
+def _cells(model: "FISHFactor") -> pd.DataFrame:
+    cells, found = model.cells_, [] if model.types_ is None else ["type", "foreign_share"]
+    # Where the input has a column of such a name, the fit's own had made way for it.
+    cells = cells.assign(**{n: cells[f"{n}_found"] for n in found if f"{n}_found" in cells})
+    return own_columns(cells, [*CELL_COLUMNS, *found, *model.weights_])
+
+
 def load(estimator: type["FISHFactor"], path: str | PathLike[str]) -> "FISHFactor":
-    with open_model(path, KIND) as root, reporting_damage(path):
+    with open_model(path, KIND) as root:
         tree = read_tree(root)
         if root.attrs["format_version"] == 1:
             tree = _from_format_1(tree)

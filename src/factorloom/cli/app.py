@@ -11,7 +11,7 @@ import typer
 
 from factorloom import __version__
 from factorloom.cli import cells, demo, studies
-from factorloom.cli.common import command_group, say
+from factorloom.cli.common import command_group, notes_of, say
 from factorloom.errors import InputError
 
 app = command_group("Probabilistic factor models for biomedicine.")
@@ -54,5 +54,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str, error: BaseException) -> NoReturn:
-    say(f"Error: {message}", *getattr(error, "__notes__", ()), error=True)
+    say(f"Error: {message}", *notes_of(error), error=True)
     sys.exit(1)

@@ -1,5 +1,6 @@
 """What each `cells` command does around its work: check its folder, and open its molecules."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -10,12 +11,12 @@ import pandas as pd
 from factorloom.cells.settings import MAX_FACTORS
 from factorloom.cli.cell_choice import chosen_cells, chosen_genes
 from factorloom.cli.cell_inputs import Inputs
-from factorloom.cli.common import say, split_names
+from factorloom.cli.common import results_in, split_names
 from factorloom.errors import InputError
 from factorloom.io.molecules.reader import read_molecules
 from factorloom.io.molecules.stream import Molecules
-from factorloom.io.results.output import results_folder, work_folder
 
+_WORK = ".factorloom-work"
 FILES = (
     "model.h5", "weights.csv", "genes.csv", "cells.csv", "factors.csv", "profiles.csv",
     "skipped_cells.csv", "types.csv", "gene_tests.csv", "report.html",
@@ -49,7 +50,6 @@ def fit(
             from factorloom.cli import cell_results
         options = {"cells": _cells(inputs), "work_dir": work, "scheduler": scheduler}
         cell_results.fit(molecules, settings, options, patterned, folder)
-    say(f"Open {output / 'report.html'}")
 
 
 def clean(
@@ -71,7 +71,6 @@ def clean(
             from factorloom.cli import clean_results
         options = {"work_dir": work, "scheduler": scheduler}
         clean_results.clean(molecules, settings, options, types, saved, _cells(inputs), folder)
-    say(f"Open {output / 'report.html'}")
 
 
 def project(
@@ -91,7 +90,6 @@ def project(
         cells = _cells(inputs)
         projected = model.project(molecules, cells=cells, work_dir=work, scheduler=scheduler)
         cell_results.write_model(projected, folder)
-    say(f"Open {output / 'report.html'}")
 
 
 def compare(
@@ -103,14 +101,13 @@ def compare(
     overwrite: bool,
 ) -> None:
     protected = [saved, *inputs.files]
-    with results_folder(output, COMPARISON_FILES, overwrite=overwrite, inputs=protected) as folder:
+    with results_in(output, COMPARISON_FILES, overwrite=overwrite, inputs=protected) as folder:
         molecules = _open(inputs)
         with _reading_ahead(molecules, settings):
             from factorloom.cli import cell_results
         model = cell_results.load(saved, settings)
         found = model.comparison(molecules, cells=_cells(inputs), **design)
         cell_results.write_comparison(model, found, folder)
-    say(f"Open {output / 'report.html'}")
 
 
 def _open(inputs: Inputs) -> Molecules:
@@ -160,12 +157,8 @@ def _folders(
     for other, sign in (("fit", "weights.csv"), ("cleaning", "matrix.mtx.gz")):
         if sign not in files and all((output / name).exists() for name in (sign, "model.h5")):
             raise InputError(f"{output} holds the results of a {other}. Choose another with -o.")
-    with (
-        work_folder(output, work_dir) as work,
-        results_folder(output, files, overwrite=overwrite, inputs=inputs, resumable=True) as folder,
-    ):
-        try:
-            yield folder, work
-        except KeyboardInterrupt:
-            say("Stopped. The same command resumes from what was finished.", error=True)
-            raise
+    work = (results := output.expanduser().resolve()) / _WORK
+    if work_dir is not None:
+        work = work_dir.expanduser() / f"{_WORK}-{zlib.crc32(bytes(results)):08x}"
+    with results_in(output, files, overwrite=overwrite, inputs=inputs, work=work) as folder:
+        yield folder, work

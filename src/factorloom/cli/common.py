@@ -1,13 +1,15 @@
 """Options and messages that every command shares."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 from factorloom.errors import InputError
+from factorloom.io.results.output import results_folder
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")
@@ -58,3 +60,19 @@ def say(*lines: object, error: bool = False) -> None:
         text = "".join(c if c.isprintable() or c == "\n" else " " for c in str(line))
         encoding = stream.encoding or "utf-8"
         print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+
+
+@contextmanager
+def results_in(output: Path, names: Collection[str], **options: Any) -> Iterator[Path]:
+    """A command's `results_folder`, and its last word."""
+    try:
+        with results_folder(output, names, **options) as folder:
+            yield folder
+    except KeyboardInterrupt as stop:
+        say("Stopped before the results were complete.", *notes_of(stop), error=True)
+        raise
+    say(f"Open {output / 'report.html'}")
+
+
+def notes_of(error: BaseException) -> list[str]:
+    return getattr(error, "__notes__", [])

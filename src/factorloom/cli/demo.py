@@ -5,6 +5,7 @@ from pathlib import Path
 
 from factorloom.cli.common import Output, Overwrite, say
 from factorloom.errors import InputError
+from factorloom.locks import claim_folder
 
 _MARK = ".factorloom-demo"
 
@@ -18,13 +19,13 @@ def demo(output: Output = Path("factorloom-demo"), overwrite: Overwrite = False)
             f"{output / taken[0]} exists, and is not from the demo. "
             "Choose another folder with -o, or add --overwrite."
         )
-    output.mkdir(parents=True, exist_ok=True)
-    (output / _MARK).touch()
-    _cells(output / "cells")
-    say("")
-    _tissue(output / "tissue")
-    say("")
-    _studies(output / "studies")
+    with claim_folder(output, "Choose another folder with -o."):
+        (output / _MARK).touch()
+        _cells(output / "cells")
+        say("")
+        _tissue(output / "tissue")
+        say("")
+        _studies(output / "studies")
 
 
 def _run(*arguments: object) -> None:

@@ -11,14 +11,14 @@ import pandas as pd
 
 from factorloom.cli.common import say
 from factorloom.cli.studies import Checks, Removal
-from factorloom.errors import name_some
 from factorloom.io.results.csv_files import write_csv
 from factorloom.io.studies.columns import find_columns
 from factorloom.io.studies.files import ANNDATA_SUFFIXES
 from factorloom.io.studies.reader import StudyData
 from factorloom.progress import progress_bar
 from factorloom.report import study_words as words
-from factorloom.report.studies import write_new_samples_report, write_study_report
+from factorloom.report.names import without_strangers
+from factorloom.report.studies import labels_of, write_new_samples_report, write_study_report
 from factorloom.studies.design import label_text, study_labels
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.reading import read_for_model
@@ -81,6 +81,7 @@ def fit(
             notes=data.notes,
             warnings=data.warnings,
             files=results,
+            columns=_columns(data),
         )
     say(*(note for note in model.notes_ if note not in data.warnings), *model.test_notes_)
     if validation is not None:
@@ -116,7 +117,16 @@ def apply(
             results["scores.csv"],
             likelihoods,
         )
-        write_new_samples_report(folder / "report.html", *shown, notes, data.warnings)
+        known = [*data.X.index, *likelihoods["study"].unique(), *labels_of(model), *_columns(data)]
+        said = (without_strangers(sentences, known) for sentences in (notes, data.warnings))
+        write_new_samples_report(folder / "report.html", *shown, *said)
+
+
+def _columns(data: StudyData) -> list[str]:
+    """The names of the tables, and of the columns that describe samples."""
+    tables = data.study, data.subject, data.covariates, data.outcomes, data.annotations
+    names = [name for table in tables if table is not None for name in pd.DataFrame(table)]
+    return [*names, *data.source.unique()]
 
 
 def _spelled(remove: Removal, covariates: Sequence[str]) -> Removal:
@@ -202,10 +212,9 @@ def _misfit(model: FactorRegression, X: pd.DataFrame, likelihoods: pd.DataFrame)
 
 def _strays(X: pd.DataFrame, corrected: pd.DataFrame) -> list[str]:
     rows, columns = np.nonzero(corrected.isna().to_numpy() & X.notna().to_numpy())
-    cells = [f"{X.columns[j]} in {X.index[i]}" for i, j in zip(rows[:5], columns[:5], strict=True)]
-    return [
-        f"{len(rows):,} stray value(s) were taken as missing, such as {name_some(cells)}."
-    ] * bool(cells)
+    some = zip(X.columns[columns[:5]], X.index[rows[:5]], strict=True)
+    named = "; ".join(f"{str(feature)!r} in {str(sample)!r}" for feature, sample in some)
+    return [f"{len(rows):,} stray value(s) were taken as missing, such as {named}."] * bool(named)
 
 
 def _model_tables(model: FactorRegression) -> dict[str, pd.DataFrame]:

@@ -5,9 +5,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from factorloom.cli.common import say
+from factorloom.cli.common import results_in
 from factorloom.cli.studies import Checks, Removal
-from factorloom.io.results.output import results_folder
 from factorloom.io.studies.files import ANNDATA_SUFFIXES
 from factorloom.io.studies.reader import read_studies
 from factorloom.threads import helper_threads
@@ -33,7 +32,7 @@ def fit(
     overwrite: bool,
 ) -> None:
     inputs = [*tables, reading["samples"]]
-    with results_folder(output, FIT_FILES, overwrite=overwrite, inputs=inputs) as folder:
+    with results_in(output, FIT_FILES, overwrite=overwrite, inputs=inputs) as folder:
         # The model and the plots are imported meanwhile, unless reading has imports of its own.
         imports = any(table.suffix.lower() in ANNDATA_SUFFIXES for table in tables)
         with helper_threads(1 if imports else None, 1) as pool:
@@ -41,7 +40,6 @@ def fit(
             data = read_studies(tables, outcomes=checks.columns if checks else (), **reading)
             work = results.result()
         work.fit(data, reading, settings, remove, checks, folder)
-    say(f"Open {output / 'report.html'}")
 
 
 def apply(
@@ -53,8 +51,7 @@ def apply(
     overwrite: bool,
 ) -> None:
     inputs = [saved, *tables, reading["samples"]]
-    with results_folder(output, APPLY_FILES, overwrite=overwrite, inputs=inputs) as folder:
+    with results_in(output, APPLY_FILES, overwrite=overwrite, inputs=inputs) as folder:
         from factorloom.cli import study_results
 
         study_results.apply(saved, tables, reading, remove, folder)
-    say(f"Open {output / 'report.html'}")

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from factorloom.report import study_plots as plots
 from factorloom.report import study_words as words
+from factorloom.report.names import without_strangers
 from factorloom.report.page import WIDTH, Page, Section
 from factorloom.studies.design import study_labels
 from factorloom.studies.estimator import FactorRegression
@@ -48,13 +49,18 @@ def write_study_report(
     notes: Sequence[str] = (),
     warnings: Sequence[str] = (),
     files: Collection[str] = (),
+    columns: Collection[str] = (),
 ) -> None:
     """Write one self-contained HTML page about a fit.
 
     With the training table `X`, its `study` and its `covariates`, the page also shows the samples
     before and after correction. `notes` and `warnings` say how they were read, and `files` are
-    the tables that lie beside the page.
+    the tables that lie beside the page. A label that they quote is shown only if the model has it
+    too, or it is among `columns`: samples that were dropped, or only in a sheet, are counted.
     """
+    known = [*model.scores_.index, *labels_of(model), *columns]
+    others = [note for note in model.notes_ if note not in warnings]
+    notes, warnings = without_strangers(notes, known), without_strangers(warnings, known)
     page = Page(
         "Factor regression", "What the studies share, what is their own, and what is noise."
     )
@@ -68,7 +74,6 @@ def write_study_report(
 
     read = page.section("What was read")
     first = [] if X is None else [words.what_was_read(pd.DataFrame(X), len(model.studies_))]
-    others = [note for note in model.notes_ if note not in warnings]
     read.bullets([*first, *notes, *others, words.how_it_was_fitted(model)])
     if len(model.dropped_features_):
         read.table(model.dropped_features_.rename_axis("feature").to_frame(), "Features set aside.")
@@ -103,6 +108,13 @@ def write_study_report(
         if len(validation.prediction):
             _outcomes(page.section("Outcomes"), validation)
     page.write(path)
+
+
+def labels_of(model: FactorRegression) -> list[Any]:
+    """Its features, assays, studies, covariates and their levels."""
+    levels = model.design_.levels
+    named = [level for some in levels.values() for level in some or ()]
+    return [*model.features_, *model.assays_.names, *model.studies_, *levels, *named]
 
 
 def write_new_samples_report(

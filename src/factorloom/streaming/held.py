@@ -14,9 +14,9 @@ from factorloom.compiling import compiled, frozen
 from factorloom.io.molecules.packing import in_turns
 from factorloom.io.molecules.scan import MoleculeBatch
 from factorloom.io.molecules.stream import Molecules
-from factorloom.io.results.records import map_arrays
-from factorloom.io.results.spill import Shelf, checksum
+from factorloom.io.results.spill import checksum
 from factorloom.streaming.backend import Backend
+from factorloom.streaming.shelf import Shelf, map_arrays
 from factorloom.threads import block_threads, limit_arrow
 
 # Some rows, by the columns of a MoleculeBatch. They may be on disk.

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
@@ -10,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib.externals.loky import ProcessPoolExecutor
 from sklearn.base import clone
 
 from factorloom.blas import limit_blas
 from factorloom.errors import InputError
+from factorloom.processes import process_map
 from factorloom.progress import progress_bar
 from factorloom.studies import outcomes as outcome_tools
 from factorloom.studies.design import (
@@ -26,7 +25,6 @@ from factorloom.studies.design import (
 )
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.outcomes import Outcome
-from factorloom.threads import Mapper
 
 
 @dataclass(frozen=True)
@@ -123,8 +121,9 @@ def cross_validate(
     shape = 1 + len(outcomes), max(repeats) + 1, len(samples.X)
     results = {name: np.full(shape, np.nan) for name in candidates}
     refusals, unconverged = [], 0
+    # Fits are many small steps, so threads would only wait for Python's lock.
     with (
-        _process_map(min(n_processes, len(splits))) as mapper,
+        process_map(min(n_processes, len(splits))) as mapper,
         progress_bar("Cross-validating", len(splits)) as advance,
     ):
         folds = mapper(partial(_fit_fold, samples, outcomes, candidates), trains, tests)
@@ -148,17 +147,6 @@ def cross_validate(
     if unconverged:
         notes.append(f"{unconverged} of the folds' fits stopped before they converged.")
     return results
-
-
-@contextmanager
-def _process_map(n_processes: int) -> Iterator[Mapper]:
-    """Fits are many small steps, so threads would only wait for Python's lock."""
-    if n_processes == 1:
-        yield map
-        return
-    # Unlike the standard library's, these workers do not run the user's script again.
-    with ProcessPoolExecutor(n_processes) as pool:
-        yield pool.map
 
 
 def _fit_fold(

@@ -16,9 +16,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.reader import read_molecules
-from factorloom.io.results.model_file import read_model, write_model
+from factorloom.io.results.model_file import open_model, write_model
 from factorloom.io.results.schema import fill, from_tree, to_tree
-from factorloom.io.results.trees import reporting_damage
+from factorloom.io.results.trees import read_tree
 from factorloom.io.studies.columns import find_columns
 from factorloom.io.tables.labels import NO_LABEL, encode_labels, normalise_labels
 from factorloom.randomness import seed_of
@@ -166,9 +166,11 @@ class Spillover(BaseEstimator):
     def save(self, path: Place) -> None:
         """Write the model to one HDF5 file. An earlier file is replaced only by a whole one."""
         check_is_fitted(self)
+        labelled = self._model.labels is not None
+        cells = saving.own_columns(self.cells_, [*saving.CELL_COLUMNS, *["cleaned_as"] * labelled])
         tree = {
             "settings": to_tree(self, saving.SETTINGS),
-            "results": to_tree(self, saving.RESULTS),
+            "results": to_tree(self, saving.RESULTS) | {"cells": cells},
             "counts": to_tree(self.count_matrix_, saving.COUNTS),
             "spillover": saving.model_to_tree(self._model),
         }
@@ -176,8 +178,8 @@ class Spillover(BaseEstimator):
 
     @classmethod
     def load(cls, path: Place) -> "Spillover":
-        tree = read_model(path, saving.KIND)
-        with reporting_damage(path):
+        with open_model(path, saving.KIND) as root:
+            tree = read_tree(root)
             model = cls(**from_tree(tree["settings"], saving.SETTINGS))
             fill(model, tree["results"], saving.RESULTS)
             arrays = tuple(from_tree(tree["counts"], saving.COUNTS).values())

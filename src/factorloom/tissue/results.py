@@ -10,8 +10,8 @@ import pandas as pd
 from scipy import sparse
 
 from factorloom.compiling import compiled
-from factorloom.io.results.records import map_arrays
 from factorloom.streaming.held import Batch, Held
+from factorloom.streaming.shelf import map_arrays
 from factorloom.tissue.cleaning import SectionModel
 from factorloom.tissue.layout import UNIT, Floats, Integers
 from factorloom.tissue.native import gather_cells, given_table

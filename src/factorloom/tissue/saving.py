@@ -1,8 +1,10 @@
 """What a model file holds of spill-over. docs/model-file.md describes it."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from factorloom.io.results.schema import from_tree, to_tree
 from factorloom.tissue.cleaning import SectionModel
@@ -26,6 +28,9 @@ RESULTS = {
     "dropped": "dropped_",
     "notes": "notes_",
 }
+CELL_COLUMNS = (
+    "sample", "type", "foreign_share", "molecules", "removed", "received", "cleaned", "x", "y",
+)  # fmt: skip
 SETTINGS = {"n_types": "n_types", "n_jobs": "n_jobs", "random_state": "random_state"}
 COUNTS = {"values": "data", "genes": "indices", "starts": "indptr"}
 _MODEL = {
@@ -45,6 +50,14 @@ _PARAMETERS = {
     "molecules": "molecules",
 }
 _KERNEL = {"radius": "radius", "depth_scale": "depth_scale"}
+
+
+def own_columns(cells: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """Models are passed on, and the rest of a table of cells may hold names and birth dates."""
+    own = cells.loc[:, cells.columns.isin(names)]
+    if isinstance(own["sample"].dtype, pd.CategoricalDtype):
+        own = own.assign(sample=own["sample"].cat.remove_unused_categories())
+    return own
 
 
 def model_to_tree(model: SectionModel) -> dict[str, Any]:

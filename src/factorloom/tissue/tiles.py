@@ -11,10 +11,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from factorloom.compiling import compiled
-from factorloom.io.results.spill import RawFile, SharedArray
 from factorloom.progress import progress_bar
 from factorloom.randomness import uniform_of
 from factorloom.streaming.held import Batch, Held
+from factorloom.streaming.shelf import SharedArray
 from factorloom.tissue.layout import CELL, FARTHEST, REACH, ROW, UNIT, Floats, Integers, Layout
 
 # A tile's molecules, and their number times the types', which its memory follows.
@@ -119,7 +119,7 @@ def cut_tiles(section: Section, n_types: int) -> tuple[list[Tile], Integers]:
         for bottom, top in pairwise(column)
     ]
     cluster, shelf = held.backend.cluster, held.shelf()
-    file = None if cluster is None else RawFile.open(cluster.molecules, "w+b")
+    file = None if cluster is None else cluster.empty_file()
     pieces: list[list[Any]] = [[] for _ in boxes]
     sort = partial(_sorted_by_tile, layout, across, down)
     with progress_bar("Cutting tiles", n_molecules) as advance:

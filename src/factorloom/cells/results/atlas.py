@@ -11,8 +11,9 @@ from factorloom.cells.passes.arrays import Floats
 from factorloom.cells.results.fitted import FittedBlock, Located, Rows
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.vendors import UNASSIGNED
-from factorloom.io.results.records import Record, map_arrays
+from factorloom.io.results.records import Record
 from factorloom.io.tables.labels import encode_labels
+from factorloom.streaming.shelf import map_arrays
 from factorloom.threads import block_threads
 
 # Points answered at once, which bounds the memory for temporaries.

@@ -23,9 +23,9 @@ from factorloom.cells.results.fitted import FittedBlock
 from factorloom.cells.streaming.mapping import map_blocks
 from factorloom.cells.streaming.store import CellStore
 from factorloom.cells.summable import Summable
-from factorloom.io.results.records import Record, map_arrays
-from factorloom.io.results.spill import Shelf
+from factorloom.io.results.records import Record
 from factorloom.streaming.checkpoints import Checkpoints
+from factorloom.streaming.shelf import Shelf, map_arrays
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,7 @@ class CellStore:
         self, batches: Sequence[Batch], has_spilled: bool, run: Mapper
     ) -> regroup.RowsInMemory | regroup.RowsOnDisk:
         if self.backend.cluster is not None:
-            file = RawFile.open(self.backend.cluster.molecules, "w+b")
+            file = self.backend.cluster.empty_file()
         elif has_spilled:
             file = RawFile.temporary(self.backend.folder)
         else:

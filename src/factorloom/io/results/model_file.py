@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import h5py
 
 from factorloom.errors import InputError
 from factorloom.io.results.atomic import replacing
-from factorloom.io.results.trees import read_tree, reporting_damage, write_tree
+from factorloom.io.results.trees import read_tree, write_tree
 
 FORMAT_VERSION = 2
 _FORMAT = "factorloom model"
@@ -24,9 +24,6 @@ class _Bytes(io.FileIO):
     """
 
     failure: OSError | None = None
-
-    def __repr__(self) -> str:
-        return str(self.name)  # h5py's name for the file
 
     def write(self, data: Any) -> int:
         rest = memoryview(data)
@@ -59,7 +56,7 @@ def read_model(path: str | PathLike[str], kind: str) -> dict[str, Any]:
 
 def model_kind(path: str | PathLike[str]) -> str:
     """The name of the class that saved this file."""
-    with _open(path) as file:
+    with open_model(path) as file:
         return str(file.attrs["kind"])
 
 
@@ -78,24 +75,8 @@ def create_model(path: str | PathLike[str], kind: str) -> Iterator[h5py.Group]:
 
 
 @contextmanager
-def open_model(path: str | PathLike[str], kind: str) -> Iterator[h5py.Group]:
-    """Yield the root of a checked model file. Keep it open to read many groups in turn."""
-    with _open(path) as file:
-        if file.attrs["kind"] != kind:
-            raise InputError(
-                f"{path} holds a {file.attrs['kind']} model, where a {kind} model is needed."
-            )
-        with reporting_damage(path):
-            linked = file.id.links.visit(
-                lambda _, link: link.type != h5py.h5l.TYPE_HARD or None, info=True
-            )
-        if linked:
-            raise InputError(f"{path} links to other data, which a factorloom model never does.")
-        yield file
-
-
-@contextmanager
-def _open(path: str | PathLike[str]) -> Iterator[h5py.File]:
+def open_model(path: str | PathLike[str], kind: str | None = None) -> Iterator[h5py.Group]:
+    """Yield the root of a checked model file. What the block fails to read is taken for damage."""
     source = Path(path).expanduser()
     if source.is_dir():
         raise InputError(f"{path} is a folder. Name the model file, such as {source / 'model.h5'}.")
@@ -104,15 +85,23 @@ def _open(path: str | PathLike[str]) -> Iterator[h5py.File]:
     foreign = InputError(f"{path} is not a factorloom model. Use a file that a fit saved.")
     if not h5py.is_hdf5(source):
         raise foreign
-    with _Bytes(source) as raw, ExitStack() as stack:
-        with reporting_damage(path):
-            file = stack.enter_context(h5py.File(raw, "r"))
+    try:
+        with _Bytes(source) as raw, h5py.File(raw, "r") as file:
             if str(file.attrs.get("format")) != _FORMAT or "kind" not in file.attrs:
                 raise foreign
-            version = int(file.attrs["format_version"])
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{path} was saved by a newer factorloom (format {version}; this one reads up to "
-                f"{FORMAT_VERSION}). Upgrade factorloom to open it."
-            )
-        yield file
+            if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} was saved by a newer factorloom (format {version}; this one reads up "
+                    f"to {FORMAT_VERSION}). Upgrade factorloom to open it."
+                )
+            if kind not in (None, found := file.attrs["kind"]):
+                raise InputError(f"{path} holds a {found} model, where a {kind} model is needed.")
+            if file.id.links.visit(lambda _, to: to.type != h5py.h5l.TYPE_HARD or None, info=True):
+                raise InputError(f"{path} links to other data, as no factorloom model does.")
+            yield file
+    except (InputError, PermissionError):
+        raise
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is damaged or incomplete. Copy it again, or repeat the fit. ({error})"
+        ) from error

@@ -1,6 +1,6 @@
 """Many like trees of arrays in a model file, field by field, to be read one at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,6 @@ Record = dict[str, Any]
 
 # About this much is written at once, since each write through h5py has a fixed cost.
 _WRITTEN_BYTES = 8_000_000
-
-
-def map_arrays(function: Callable[[Any], Any], record: Mapping[str, Any]) -> Record:
-    return {
-        name: map_arrays(function, value) if isinstance(value, dict) else function(value)
-        for name, value in record.items()
-    }
 
 
 def write_records(group: h5py.Group, records: Sequence[Record]) -> None:

@@ -23,7 +23,7 @@ class RawFile:
 
     def __init__(self, file: IO[bytes], name: Path | str) -> None:
         self._file, self.name = file, name
-        weakref.finalize(self, file.close)
+        self.close = weakref.finalize(self, file.close)
 
     @classmethod
     def open(cls, path: Path, mode: str = "rb") -> "RawFile":
@@ -50,6 +50,9 @@ class RawFile:
         offset = self.size
         self.write(offset, array)
         return StoredArray(self, offset, array.dtype, array.shape)
+
+    def clear(self) -> None:
+        self._file.truncate(0)
 
     def sync(self) -> None:
         """Until this, other machines may not see what was written."""
@@ -93,42 +96,6 @@ class StoredArray:
 
     def __deepcopy__(self, memo: object) -> "StoredArray":
         return self
-
-
-@dataclass(frozen=True, slots=True)
-class SharedArray:
-    """`np.asarray` reads it, in any process that sees the file."""
-
-    path: Path
-    offset: int
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-    @classmethod
-    def of(cls, file: RawFile, array: NDArray[Any]) -> "SharedArray":
-        return cls(Path(file.name), file.append(array).offset, array.dtype, array.shape)
-
-    def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
-        return np.asarray(StoredArray(RawFile.open(self.path), self.offset, self.dtype, self.shape))
-
-
-class Shelf:
-    """Keeps arrays in memory until they take `most_bytes`, and later ones in a temporary file."""
-
-    def __init__(self, most_bytes: int, folder: Path | None) -> None:
-        self._room, self._folder = most_bytes, folder
-        self._file: RawFile | None = None
-
-    @property
-    def has_spilled(self) -> bool:
-        return self._file is not None
-
-    def keep(self, array: NDArray[Any]) -> NDArray[Any] | StoredArray:
-        self._room -= array.nbytes
-        if self._room >= 0:
-            return array
-        self._file = self._file or RawFile.temporary(self._folder)
-        return self._file.append(array)
 
 
 def as_bytes(array: Any) -> NDArray[np.uint8]:

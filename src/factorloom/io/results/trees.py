@@ -6,8 +6,7 @@ value in place and, for anything else, its type and the name of the member that 
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import date, datetime
 from typing import Any
 
@@ -15,8 +14,6 @@ import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-
-from factorloom.errors import InputError
 
 _CONTENTS = ".contents"
 _PLAIN_NAME = re.compile(r"\w{1,60}", re.ASCII)
@@ -40,24 +37,6 @@ def write_tree(group: h5py.Group, tree: Mapping[str, Any]) -> None:
 
 def read_tree(group: h5py.Group) -> dict[str, Any]:
     """The tree that `write_tree` stored in this group."""
-    with reporting_damage(group.file.filename):
-        return _read_tree(group)
-
-
-@contextmanager
-def reporting_damage(path: object) -> Iterator[None]:
-    """Turn whatever a broken file raises into a message that names the file."""
-    try:
-        yield
-    except (InputError, PermissionError):
-        raise
-    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is damaged or incomplete. Copy it again, or repeat the fit. ({error})"
-        ) from error
-
-
-def _read_tree(group: h5py.Group) -> dict[str, Any]:
     contents = json.loads(_read_array(group[_CONTENTS]).tobytes())
     return {key: _read_value(group, entry) for key, entry in contents.items()}
 
@@ -103,7 +82,7 @@ def _read_value(group: h5py.Group, entry: Any) -> Any:
         case {"type": "array", "member": name}:
             return _read_array(group[name])
         case {"type": kind, "member": name}:
-            return _put_together(kind, _read_tree(group[name]))
+            return _put_together(kind, read_tree(group[name]))
     return entry
 
 
@@ -149,11 +128,7 @@ def _take_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
             filled = value.to_numpy(value.dtype.numpy_dtype, na_value=0)
             return "nullable", {"values": filled, "missing": value.isna()}
         case pd.arrays.IntervalArray():
-            return "intervals", {
-                "left": value.left,
-                "right": value.right,
-                "closed": value.closed,
-            }
+            return "intervals", {"left": value.left, "right": value.right, "closed": value.closed}
         case pd.api.extensions.ExtensionArray():
             return "extension", {"dtype": str(value.dtype), "values": value.to_numpy(object)}
     raise TypeError(f"A model file cannot hold a value of type {type(value).__name__}.")
