@@ -150,7 +150,7 @@ def test_a_late_ctrl_c_says_what_was_kept_and_bars_nothing(table, tmp_path, monk
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_busy_workers_end_with_their_parent(number):
+def test_busy_workers_end_with_their_parent(number, capfd):
     code = """if True:
         import os, time
         from factorloom.processes import process_map
@@ -160,7 +160,7 @@ def test_busy_workers_end_with_their_parent(number):
             time.sleep(seconds)
 
         with process_map(2) as run:
-            list(run(work, [60] * 9))
+            list(run(work, [60] * 40))
     """
 
     def is_running(process):
@@ -176,3 +176,4 @@ def test_busy_workers_end_with_their_parent(number):
     for process in left:
         process.kill()
     assert not left
+    assert "Exception in thread" not in capfd.readouterr().err

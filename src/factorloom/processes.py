@@ -22,15 +22,16 @@ def process_map(n_processes: int) -> Iterator[Callable[..., Iterable[Any]]]:
     pool = ProcessPoolExecutor(n_processes, initializer=_follow_parent, initargs=(watched,))
 
     def run(function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterator[Any]:
-        # `pool.map` cancels its tasks on an error, and killing the workers then trips over those.
+        # `pool.map` cancels tasks on an error, and a pool whose workers then end trips over those.
         futures = [pool.submit(function, *each) for each in zip(*iterables, strict=True)]
         return (future.result() for future in futures)
 
-    with watched, held:
+    with watched, held, pool:
         try:
             yield run
-        finally:
-            pool.shutdown(kill_workers=True)
+        except BaseException:
+            held.close()  # which ends the workers, as the end of this process would
+            raise
 
 
 def _follow_parent(pipe: Connection) -> None:

@@ -161,6 +161,7 @@ def test_a_saved_model_comes_back_whole(
     model.save(path)
     loaded = fl.load(path)
     assert loaded.get_params() == model.get_params()
+    del model.cells_["kind"]  # The input's own columns are not saved.
     for name, value in vars(model).items():
         if isinstance(value, pd.DataFrame):
             pd.testing.assert_frame_equal(getattr(loaded, name), value)

@@ -29,7 +29,7 @@ def test_version(run):
             "Error: a.csv: No space left on device.\n",
         ),
         (factorloom.InputError("Bad \x1b[31mlabel."), 1, "Error: Bad  [31mlabel.\n"),
-        (KeyboardInterrupt(), 130, "Stopped before the results were complete."),
+        (KeyboardInterrupt(), 130, "Stopped. This run is incomplete."),
     ],
 )
 def test_failures_get_one_message_and_leave_nothing(

@@ -47,8 +47,8 @@ def test_a_failure_keeps_the_model_and_the_earlier_results(tmp_path, error):
     assert [path.read_text() for path in tmp_path.glob("unfinished-*/*")] == ["new"]
 
 
-@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt, OSError])
-def test_what_a_failure_keeps_bars_no_later_run(tmp_path, error):
+@pytest.mark.parametrize("error", [KeyboardInterrupt, OSError])
+def test_what_ctrl_c_or_a_full_disk_keeps_bars_no_later_run(tmp_path, error):
     with pytest.raises(error, match="kept in"):
         run(tmp_path, "first", ["model.h5"], error)
     run(tmp_path, "second")

@@ -22,7 +22,7 @@ def test_a_value_too_large_to_square_is_named(X, value):
 
 
 def test_single_precision_has_the_same_check(X):
-    values = X.to_numpy(np.float32)
+    values = np.array(X, np.float32)
     fl.FactorRegression(0).fit(values)
     values[3, 1] = np.inf
     with pytest.raises(fl.InputError, match="'x1' is infinite in sample '3'"):

@@ -69,7 +69,7 @@ def results_in(output: Path, names: Collection[str], **options: Any) -> Iterator
         with results_folder(output, names, **options) as folder:
             yield folder
     except KeyboardInterrupt as stop:
-        say("Stopped before the results were complete.", *notes_of(stop), error=True)
+        say("Stopped. This run is incomplete.", *notes_of(stop), error=True)
         raise
     say(f"Open {output / 'report.html'}")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from scipy import io, sparse
 
+from factorloom.io.results.atomic import replacing
+
 FILES = ("matrix.mtx.gz", "features.tsv.gz", "barcodes.tsv.gz")
 
 
@@ -15,7 +17,11 @@ def write_count_matrix(
 ) -> None:
     matrix, features, barcodes = (folder / name for name in FILES)
     # The lowest level is several times as quick as the usual one, and hardly larger.
-    with gzip.GzipFile(matrix, "wb", compresslevel=1, mtime=0) as file:
+    with (
+        replacing(matrix) as partial,
+        partial.open("wb") as raw,
+        gzip.GzipFile(matrix, "wb", 1, raw, mtime=0) as file,
+    ):
         io.mmwrite(file, counts.T, field="integer", symmetry="general")
     for path, lines in (
         (features, (f"{gene}\t{gene}\tGene Expression\n" for gene in map(_field, genes))),

@@ -26,7 +26,8 @@ def results_folder(
 
     `names` are all the files that the command can write. When the block ends, the new ones take
     the place of the old together, and no other file is touched. If it fails, those already finished
-    are kept in a folder of their own, where they bar no later run. So save the model first.
+    are kept, so save the model first. They never replace earlier results, nor bar the run that
+    follows Ctrl-C or a full disk.
     `work` is a folder from which the command resumes, and stays only after a failure.
     """
     folder = path.expanduser()
@@ -40,10 +41,13 @@ def results_folder(
             _check(folder, names, overwrite, ())
             _publish(staging, folder, names)
         except BaseException as error:
-            if work and work.exists() and isinstance(error, KeyboardInterrupt | OSError):
+            will_be_repeated = isinstance(error, KeyboardInterrupt | OSError)
+            if will_be_repeated and work and work.exists():
                 error.add_note(f"The same command resumes from the work kept in {work}.")
             elif finished := _present(staging, names):
-                place = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder))
+                place = folder
+                if will_be_repeated or _present(folder, names):
+                    place = Path(tempfile.mkdtemp(prefix="unfinished-", dir=folder))
                 _publish(staging, place, finished)
                 error.add_note(f"What was finished is kept in {place}: {name_some(finished)}.")
             raise
