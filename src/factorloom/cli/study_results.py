@@ -127,7 +127,7 @@ def _columns(data: StudyData) -> list[str]:
     """The names of the tables, and of the columns that describe samples."""
     tables = data.study, data.subject, data.covariates, data.outcomes, data.annotations
     names = [name for table in tables if table is not None for name in pd.DataFrame(table)]
-    return [*names, *data.source.unique()]
+    return [*names, *data.X.index.names, *data.source.unique()]
 
 
 def _spelled(remove: Removal, covariates: Sequence[str]) -> Removal:
