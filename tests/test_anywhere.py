@@ -60,7 +60,6 @@ def test_loops_run_where_nothing_can_be_cached(tmp_path):
     assert "set NUMBA_CACHE_DIR" in done.stderr
 
 
-@pytest.mark.xfail(strict=True, reason="some readers still call numba.njit(cache=True)")
 def test_a_read_only_install_with_no_home_imports(tmp_path):
     pycache = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(fl.__file__).parent, tmp_path / "factorloom", ignore=pycache)

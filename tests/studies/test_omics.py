@@ -89,3 +89,58 @@ def test_no_subtype_is_adjusted_away_where_one_is_the_factors_cause(public_data)
     assert (
         model.covariate_effects_.query("covariate == 'subtype[Her2]'")["q_value"] < 0.05
     ).sum() > 80
+
+
+def with_a_code(X):
+    X = X.copy()
+    X.iloc[0, X.mean().argmax()] = -999
+    return X
+
+
+@pytest.mark.parametrize(
+    "change", [with_a_code, lambda X: np.log2(1 + X), lambda X: np.log1p(X).round(3)]
+)
+def test_counts_are_recognised_however_they_come(counts, change):
+    X, _, depth = counts
+    model = fl.FactorRegression().fit(change(X))
+    assert np.log(model.size_factors_ / depth).std() < 0.04
+    assert len(model.stray_values_) == (change is with_a_code)
+
+
+def test_logs_are_refused_by_a_model_of_counts(counts):
+    with pytest.raises(fl.InputError, match="logarithms"):
+        fl.FactorRegression(1).fit(counts[0]).transform(np.log1p(counts[0]))
+
+
+def test_sparse_counts_are_scaled_by_their_totals():
+    random, depth = np.random.default_rng(0), np.repeat([1, 0.3], 50)
+    X = random.poisson(depth[:, None] * random.lognormal(-1.5, 2, 800))
+    found = fl.FactorRegression(0).fit(X).size_factors_
+    assert found[50:].mean() / found[:50].mean() == pytest.approx(0.3, rel=0.03)
+
+
+def test_markers_of_a_small_group_are_tested(counts):
+    X, marked = pd.concat([counts[0]] * 2, ignore_index=True), np.arange(60) < 4
+    X = X.assign(marker=np.random.default_rng(0).poisson(np.where(marked, 60, 0.2)))
+    effects = fl.FactorRegression(0).fit(X, covariates=marked).covariate_effects_
+    assert effects.nsmallest(1, "p_value")["feature"].item() == "marker"
+
+
+def test_undetected_proteins_may_be_missing_and_a_new_batch_dimmer(public_data):
+    X, sheet = read("ubilength")
+    zeros, gaps = (fl.FactorRegression().fit(x, covariates=sheet) for x in (X, X.where(X > 0)))
+    called = [(x.covariate_effects_["q_value"] < 0.05).sum() for x in (zeros, gaps)]
+    assert called[1] == pytest.approx(called[0], rel=0.05)
+    bright, dim = (zeros.transform(x, study="new", covariates=sheet) for x in (X, X / 100))
+    assert bright["factor_1"].corr(dim["factor_1"]) > 0.95
+    assert dim["factor_1"].std() == pytest.approx(bright["factor_1"].std(), rel=0.2)
+
+
+@pytest.mark.parametrize("unit", [10, 100, 0.01])
+def test_a_platform_in_other_units_changes_no_conclusion(public_data, unit):
+    X, sheet = read("stemcells")
+    given = {"study": sheet["study"], "covariates": sheet[["celltype"]]}
+    X = X.mul(np.where(sheet["study"] == "st4", unit, 1), axis=0)
+    model = fl.FactorRegression().fit(X, **given)
+    assert (model.covariate_effects_["q_value"] < 0.05).sum() > 300
+    assert model.correct(X, **given).abs().max(axis=None) < 3

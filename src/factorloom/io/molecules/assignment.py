@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 import pandas as pd
 import shapely
 
+from factorloom.compiling import compiler
 from factorloom.errors import InputError
 from factorloom.io.molecules.outlines import Outlines
 from factorloom.io.molecules.packing import in_turns, unpack
@@ -156,7 +156,7 @@ def _flatten(packed: np.ndarray) -> tuple[np.ndarray, ...]:
     return vertices, ends_ring, sizes, shapely.bounds(shapes), shapely.area(shapes)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiler(nogil=True)
 def _locate(
     points: np.ndarray,
     layers: np.ndarray,

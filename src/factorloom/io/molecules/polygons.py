@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numba
 import numpy as np
 import pandas as pd
 import shapely
 from shapely import GeometryType
 
+from factorloom.compiling import compiler
 from factorloom.io.molecules.packing import in_turns, pack, pack_rings, unpack
 
 
@@ -72,7 +72,7 @@ def trace(xy: np.ndarray, sizes: np.ndarray) -> pd.DataFrame:
     return rows.assign(shape=shapes, mended=mended)
 
 
-@numba.njit(nogil=True, cache=True)
+@compiler(nogil=True)
 def _are_stars(points: np.ndarray, ends: np.ndarray) -> np.ndarray:
     """Whether each ring goes once around its mean and never turns back, so cannot cross itself."""
     stars = np.zeros(len(ends), np.bool_)
