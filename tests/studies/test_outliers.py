@@ -84,7 +84,7 @@ def test_slips_of_a_decimal_point_beside_a_study_in_other_units(rng):
     values, study = expression(rng, 90), np.arange(90) // 30
     values[study == 2] *= 1000
     assert flagged(values, study) == NOTHING
-    slips = {(3, 5): 10, (40, 5): 10, (70, 11): 100}
+    slips = {(3, 5): 10, (40, 6): 10, (70, 11): 100}
     for cell, factor in slips.items():
         values[cell] *= factor
     assert flagged(values, study) == (set(slips), set(), set())
@@ -251,3 +251,10 @@ def test_no_chance_copies(rng):
     tables = rng.normal(size=(6, 20_000)), np.log1p(counts[:, counts.std(axis=0) > 0])
     for values in (*tables, singletons, two_groups):
         assert (copies(values)[0] == np.arange(values.shape[1])).all()
+
+
+def test_a_gene_that_is_on_in_a_few_samples_is_no_slip(rng):
+    values = expression(rng, 60)
+    values[:, 0] = rng.normal(np.quantile(values, 0.05), 0.02, 60)
+    values[:4, 0] = np.quantile(values, 0.9) + rng.normal(0, 0.1, 4)
+    assert flagged(values, np.zeros(60, int)) == NOTHING
