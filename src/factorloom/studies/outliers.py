@@ -144,7 +144,7 @@ def _t_limit(freedom: np.ndarray | float, n_tests: int) -> np.ndarray:
 
 def are_nines(values: np.ndarray) -> np.ndarray:
     """-9, -99, 999, 999.9 and the like. 9 and 99 are too often real."""
-    short = 10 ** np.ceil(np.log10(abs(values), dtype=float)) - abs(values)
+    short = 10 ** np.ceil(np.log10(np.fmax(abs(values), 0.1), dtype=float)) - abs(values)
     nines = (short == 1) | (abs(short - 0.1) < 1e-3) | (abs(short - 0.01) < 1e-3)
     return nines & ((values <= -9) | (values >= 999))
 
