@@ -75,6 +75,11 @@ class Assays:
         kinds = {scale.kind if scale else "gaussian" for scale in self.scales}
         return kinds.pop() if len(kinds) == 1 else "mixed"
 
+    @property
+    def have_units(self) -> bool:
+        """Whether studies may differ in unit. Logs have none, and a limit is one number for all."""
+        return not any(self.scales) and self.limits is None
+
     def locate(self, samples: Samples, features: pd.Index) -> np.ndarray:
         """Where some of the features are among the samples' columns, or -1."""
         if samples.labelled and self.labelled:

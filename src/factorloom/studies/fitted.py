@@ -36,9 +36,7 @@ class Fitted:
         seed: int,
         screens: bool,
     ) -> "Fitted":
-        # Logs have no unit, and a limit is one number for all studies.
-        has_units = not any(training.assays.scales) and training.limits is None
-        if not has_units or settings.inference != "variational":
+        if not training.assays.have_units or settings.inference != "variational":
             return _fit_once(training, bounds, settings, seed, screens)
         first = evident_units(training)
         training = replace(training, units=first) if (first != 1).any() else training

@@ -34,7 +34,7 @@ def _feature_positions(model: Results, samples: Samples) -> np.ndarray:
     """Where each fitted feature is among the samples' columns, or -1."""
     fitted = model.loadings_.index
     positions = model.assays_.locate(samples, fitted)
-    views = model.assays_.codes[model.features_.get_indexer(fitted)]
+    views = _of_fitted(model, model.assays_.codes)
     if not (np.bincount(views, positions >= 0) >= np.bincount(views).clip(1) / 2).any():
         raise InputError(
             f"The table lacks {(positions < 0).sum():,} of the model's {len(fitted):,} "
@@ -48,9 +48,14 @@ def _study_numbers(model: Results) -> dict[str, int]:
     return {label_text(label): number for number, label in enumerate(model.studies_)}
 
 
+def _of_fitted(model: Results, values: np.ndarray) -> np.ndarray:
+    """From a value for every feature, those of the features that were fitted."""
+    return values[model.features_.get_indexer(model.loadings_.index)]
+
+
 def _limits(model: Results) -> np.ndarray | None:
     limits = model.assays_.limits
-    return None if limits is None else limits[model.features_.get_indexer(model.loadings_.index)]
+    return None if limits is None else _of_fitted(model, limits)
 
 
 def shared_loadings(model: Results, s: int) -> np.ndarray:
@@ -113,6 +118,11 @@ class _Part(NamedTuple):
     def condition(self, bartlett: bool = False) -> Conditional:
         return self.gaussian.condition(self.values, self.encoded, bartlett)
 
+    def floor_undetected(self, estimates: np.ndarray) -> None:
+        """An amount that was not detected is still no less than nothing."""
+        if (limits := self.gaussian.limits) is not None:
+            np.maximum(estimates, 0, out=estimates, where=(self.values <= limits) & (limits > 0))
+
 
 def _parts(model: Results, samples: Samples, is_robust: bool = True) -> Iterator[_Part]:
     positions, known = _feature_positions(model, samples), _study_numbers(model)
@@ -147,7 +157,7 @@ def _unseen_study(
         )
     average = _average_study(model)
     if average.limits is not None:
-        declared = model.assays_.declared[model.features_.get_indexer(model.loadings_.index)]
+        declared = _of_fitted(model, model.assays_.declared)
         average = replace(
             average, limits=np.where(declared, average.limits, _own_limits(values, average))
         )
@@ -156,7 +166,7 @@ def _unseen_study(
         found = find_outliers(values, [np.arange(len(values))], encoded, censored)
         values[found.stray_values] = np.nan
         values, encoded = (np.delete(x, list(found.bad_samples), 0) for x in (values, encoded))
-    rescales = model.rescales_ and average.limits is None and not any(model.assays_.scales)
+    rescales = model.rescales_ and model.assays_.have_units
     return average.adapted(values, encoded, model.noise_shrinkage_, rescales)
 
 
@@ -204,9 +214,8 @@ def impute(model: Results, given: Samples) -> np.ndarray:
         cells = np.ix_(part.rows, positions[present])
         filled = gaussian.expected(part.encoded) + found.scores @ gaussian.loadings + found.noise
         if gaussian.limits is not None:
-            censored = part.values <= gaussian.limits
-            unseen[cells] |= censored[:, present]
-            np.maximum(filled, 0, out=filled, where=censored & (gaussian.limits > 0))
+            unseen[cells] |= (part.values <= gaussian.limits)[:, present]
+        part.floor_undetected(filled)
         result[cells] = filled[:, present]
     for cells, means, _ in _dropped_features(model, samples):
         result[cells] = means
@@ -254,14 +263,7 @@ def correct(
             rebuilt += gaussian.mean - model.removed_means_.to_numpy()[:, part.number]
         rebuilt /= gaussian.unit
         rebuilt += average.expected(np.where(removed, model.covariate_means_, part.encoded))
-        if gaussian.limits is not None:
-            # An amount that was not detected is still no less than nothing.
-            np.maximum(
-                rebuilt,
-                0,
-                out=rebuilt,
-                where=(part.values <= gaussian.limits) & (gaussian.limits > 0),
-            )
+        part.floor_undetected(rebuilt)
         if (unused := np.isnan(part.values)).any():
             # A far value that other features also take may be true, so it is only moved.
             given = samples.take(part.rows, positions)
