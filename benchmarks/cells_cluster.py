@@ -15,7 +15,7 @@ from slides import Slide
 
 import factorloom as fl
 from factorloom.cells import estimator
-from factorloom.cells.results import sweep
+from factorloom.cells.fitted import final_pass
 
 ATLAS = 100_000_000
 
@@ -49,13 +49,16 @@ def main(n_cells):
 
         stores, sweeps, fits, saves, counts, models = [], [], [], [], [], []
         estimator.CellStore = metered(estimator.CellStore, processes, stores)
-        map_blocks = sweep.map_blocks
+        map_blocks = final_pass.map_blocks
 
         def counting(function, store, blocks, *arguments):
             counts.append(np.diff(store.plan.starts)[blocks].sum())
             return map_blocks(function, store, blocks, *arguments)
 
-        sweep.map_blocks, estimator.sweep = counting, metered(estimator.sweep, processes, sweeps)
+        final_pass.map_blocks, estimator.sweep = (
+            counting,
+            metered(estimator.sweep, processes, sweeps),
+        )
         for label, scheduler in (("threads", None), ("workers", client)):
             fit = metered(fl.FISHFactor(3, n_jobs=2).fit, processes, fits)
             models.append(

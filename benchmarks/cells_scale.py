@@ -23,9 +23,8 @@ from measure import best_time, whole_command
 from scipy.optimize import linear_sum_assignment
 from slides import Slide
 
-from factorloom import FISHFactor, simulate_cells
-from factorloom.cells.streaming import plan
-from factorloom.streaming import held
+from factorloom import FISHFactor, simulate_cells, streaming
+from factorloom.cells import regrouping
 
 WELL_SEEN = 1000
 
@@ -53,7 +52,9 @@ def compare_threads(path, n_factors, repeats):
 
 
 def learn_on_all_cells(path, n_factors):
-    plan.LEARNING_MOLECULES = plan.MOST_LEARNING_CELLS = held.MOST_HELD = sys.maxsize
+    regrouping.LEARNING_MOLECULES = regrouping.MOST_LEARNING_CELLS = streaming.MOST_HELD = (
+        sys.maxsize
+    )
     return FISHFactor(n_factors).fit(pd.read_parquet(path, read_dictionary=["gene", "cell"]))
 
 

@@ -16,11 +16,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from measure import best_time, time_and_memory
 
-from factorloom.cells.streaming.store import CellStore, Selection
+from factorloom.backend import Backend
+from factorloom.cells.store import CellStore, Selection
 from factorloom.io.molecules.outlines import read_outlines
 from factorloom.io.molecules.reader import read_molecules
-from factorloom.streaming.backend import Backend
-from factorloom.tissue.native import read_whole
+from factorloom.tissue.origins import read_whole
 
 XENIUM_COLUMNS = [
     *("x_location", "y_location", "z_location"),

@@ -9,7 +9,7 @@ import pandas as pd
 from measure import best_time, command
 
 import factorloom as fl
-from factorloom.io.results.csv_files import write_csv
+from factorloom.io.writers import write_csv
 from factorloom.studies.simulate import simulate_studies
 
 SIZES = {"small": ([100] * 3, 200), "wide": ([100] * 2, 20_000), "long": ([100_000] * 2, 50)}

@@ -15,7 +15,7 @@ import pytest
 import factorloom as fl
 from factorloom.cli import study_results
 from factorloom.cli.app import main
-from factorloom.io.results.output import results_folder
+from factorloom.io.output import results_folder
 
 LOOP = "from factorloom.compiling import compiled\n@compiled\ndef answer(): return {}\n"
 ASK = "import loop; print(loop.answer())"
@@ -85,7 +85,7 @@ def test_threads_that_overlap_leave_no_blas_limit(tmp_path):
         import numpy
         from concurrent.futures import ThreadPoolExecutor
         from threadpoolctl import threadpool_info
-        from factorloom.blas import SharedLimit
+        from factorloom.parallel import SharedLimit
 
         limit, before = SharedLimit(), threadpool_info()
         turns = [(ThreadPoolExecutor(1), limit()) for _ in range(2)]
@@ -109,7 +109,7 @@ def test_a_second_run_is_refused_until_the_first_is_killed(table, tmp_path, caps
     out = tmp_path / "out"
     code = f"""if True:
         import pathlib, time
-        from factorloom.io.results.output import results_folder
+        from factorloom.io.output import results_folder
 
         with results_folder(pathlib.Path({str(out)!r}), []) as place:
             (place / "model.h5").touch()
@@ -152,7 +152,7 @@ def test_a_late_ctrl_c_says_what_was_kept_and_bars_nothing(table, tmp_path, monk
 def test_busy_workers_end_with_their_parent(number, capfd):
     code = """if True:
         import os, time
-        from factorloom.processes import process_map
+        from factorloom.parallel import process_map
 
         def work(seconds):
             os.write(1, b"\\n")

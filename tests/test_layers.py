@@ -3,36 +3,43 @@ from pathlib import Path
 
 import factorloom
 
+ROOT = Path(factorloom.__file__).parent
 # A module may import from its own layer and from those before it.
 LAYERS = [
+    "errors progress compiling lanes parallel labels polygons",
     "io",
-    "streaming",
+    "backend streaming",
     "studies",
     "tissue",
-    "cells.passes",
-    "cells.geometry",
-    "cells.fitting",
-    "cells.streaming",
-    "cells.results",
-    "cells.genes",
-    "cells.estimator",
-    "scverse",
+    "cells",
+    "loading scverse",
     "report",
     "cli",
+    "__main__",
 ]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+    if path != ROOT / "__init__.py"  # which only hands on the public names
+}
 
 
-def layer_of(module):
-    return next((i for i, name in enumerate(LAYERS) if f"{module}.".startswith(f"{name}.")), None)
+def imports(path):
+    """The package's modules that a file imports, inside functions and for types too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and f"{node.module}.".startswith("factorloom."):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}".removeprefix("factorloom.")
+                yield from {name if name in MODULES else name.rpartition(".")[0]} - {""}
+
+
+def layer(module):
+    (found,) = (at for at, names in enumerate(LAYERS) if module.split(".")[0] in names.split())
+    return found
 
 
 def test_imports_run_one_way():
-    root, pairs = Path(factorloom.__file__).parent, set()
-    for path in root.rglob("*.py"):
-        module = ".".join(path.relative_to(root).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("factorloom."):
-                pairs.add((module, node.module.removeprefix("factorloom.")))
-    layered = [pair for pair in pairs if None not in map(layer_of, pair)]
-    assert len(layered) > 100
-    assert [(module, used) for module, used in layered if layer_of(used) > layer_of(module)] == []
+    layers = {module: layer(module) for module in MODULES}
+    pairs = [(module, used) for module, path in MODULES.items() for used in imports(path)]
+    assert len(pairs) > 100
+    assert [(module, used) for module, used in pairs if layers[used] > layers[module]] == []

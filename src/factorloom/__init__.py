@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from factorloom.cells.differential.gene_tests import test_genes as test_genes
     from factorloom.cells.estimator import FISHFactor as FISHFactor
-    from factorloom.cells.genes.gene_tests import test_genes as test_genes
     from factorloom.cells.simulate import simulate_cells as simulate_cells
     from factorloom.cells.simulate import simulate_painted as simulate_painted
     from factorloom.errors import InputError as InputError
@@ -17,10 +17,10 @@ if TYPE_CHECKING:
     from factorloom.report.comparison import write_comparison_report as write_comparison_report
     from factorloom.report.studies import write_study_report as write_study_report
     from factorloom.report.tissue import write_spillover_report as write_spillover_report
-    from factorloom.scverse.cells import annotate_cells as annotate_cells
-    from factorloom.scverse.cells import annotate_spatialdata as annotate_spatialdata
-    from factorloom.scverse.cells import cells_to_anndata as cells_to_anndata
-    from factorloom.scverse.studies import annotate_studies as annotate_studies
+    from factorloom.scverse import annotate_cells as annotate_cells
+    from factorloom.scverse import annotate_spatialdata as annotate_spatialdata
+    from factorloom.scverse import annotate_studies as annotate_studies
+    from factorloom.scverse import cells_to_anndata as cells_to_anndata
     from factorloom.studies.estimator import FactorRegression as FactorRegression
     from factorloom.studies.simulate import simulate_studies as simulate_studies
     from factorloom.studies.validation import validate_studies as validate_studies
@@ -40,15 +40,15 @@ _HOMES = {
     "simulate_painted": "cells.simulate",
     "simulate_studies": "studies.simulate",
     "simulate_tissue": "tissue.simulate",
-    "test_genes": "cells.genes.gene_tests",
+    "test_genes": "cells.differential.gene_tests",
     "read_molecules": "io.molecules.reader",
     "read_outlines": "io.molecules.outlines",
     "read_studies": "io.studies.reader",
     "validate_studies": "studies.validation",
-    "annotate_cells": "scverse.cells",
-    "annotate_spatialdata": "scverse.cells",
-    "cells_to_anndata": "scverse.cells",
-    "annotate_studies": "scverse.studies",
+    "annotate_cells": "scverse",
+    "annotate_spatialdata": "scverse",
+    "cells_to_anndata": "scverse",
+    "annotate_studies": "scverse",
     "write_cell_report": "report.cells",
     "write_comparison_report": "report.comparison",
     "write_spillover_report": "report.tissue",

@@ -3,7 +3,7 @@
 from os import PathLike
 from typing import TYPE_CHECKING
 
-from factorloom.io.results.model_file import model_kind
+from factorloom.io.model_file import model_kind
 
 if TYPE_CHECKING:
     from factorloom.cells.estimator import FISHFactor

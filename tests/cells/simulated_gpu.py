@@ -11,8 +11,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import factorloom as fl
-from factorloom.cells.fitting import loop
-from factorloom.cells.passes import gpu_kernel, kernel
+from factorloom.cells.kernels import cpu as kernel
+from factorloom.cells.kernels import gpu as gpu_kernel
+from factorloom.cells.model import fit as loop
 
 
 def unwrap(value):

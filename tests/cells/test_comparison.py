@@ -5,11 +5,10 @@ import statsmodels.api as sm
 from scipy.stats import kstest, wishart
 
 import factorloom as fl
+from factorloom.cells.differential.groups import find_units
+from factorloom.cells.differential.moderated import Noise, least_squares, regress, wilks_test
+from factorloom.cells.differential.shifts import Shifts, find_absences
 from factorloom.cells.experiments import move_genes, shuffle_genes, simulate_samples
-from factorloom.cells.genes.absence import find_absences
-from factorloom.cells.genes.groups import find_units
-from factorloom.cells.genes.moderated import Noise, least_squares, regress, wilks_test
-from factorloom.cells.genes.shifts import Shifts
 from factorloom.cells.simulate import draw_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cells are the unit")

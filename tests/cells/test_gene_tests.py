@@ -8,14 +8,15 @@ from scipy.stats import kstest
 
 import factorloom as fl
 from factorloom import test_genes
+from factorloom.backend import Backend
+from factorloom.cells.differential import gene_tests
+from factorloom.cells.differential import gene_tests as departures
+from factorloom.cells.differential.gene_tests import measure_departures, spaced_out
 from factorloom.cells.experiments import repeat_detections, shuffle_genes
-from factorloom.cells.genes import departures, gene_tests
-from factorloom.cells.genes.departures import measure_departures, spaced_out
 from factorloom.cells.geometry.blocks import Geometry, prepare_block
-from factorloom.cells.passes.keys import positions_of
-from factorloom.cells.streaming.store import CellStore, Selection
-from factorloom.streaming.backend import Backend
-from factorloom.tissue.native import read_whole
+from factorloom.cells.kernels.molecule import positions_of
+from factorloom.cells.store import CellStore, Selection
+from factorloom.tissue.origins import read_whole
 
 
 def first_block(molecules):

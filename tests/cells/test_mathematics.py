@@ -11,21 +11,19 @@ from scipy.special import expit
 from sklearn.gaussian_process.kernels import Matern
 
 import factorloom as fl
-from factorloom.cells.fitting import refine
-from factorloom.cells.fitting.basis import make_basis
-from factorloom.cells.fitting.loop import settle
-from factorloom.cells.fitting.shared import Shared
-from factorloom.cells.fitting.start import Embedding, first_weights
-from factorloom.cells.fitting.votes import collect_votes
-from factorloom.cells.fitting.weights import Tally, best_weights
-from factorloom.cells.geometry import profiles
-from factorloom.cells.passes.keys import genes_of, positions_of
-from factorloom.cells.passes.products import invert, multiply
-from factorloom.cells.results.fitted import Located
-from factorloom.cells.streaming.sample import learning_blocks
-from factorloom.cells.streaming.store import CellStore, Selection
-from factorloom.streaming.backend import Backend
-from factorloom.tissue.native import read_whole
+from factorloom.backend import Backend
+from factorloom.cells.fitted.cells import Located
+from factorloom.cells.geometry import extent
+from factorloom.cells.kernels.arrays import invert, multiply
+from factorloom.cells.kernels.molecule import genes_of, positions_of
+from factorloom.cells.model import laplace
+from factorloom.cells.model.basis import make_basis
+from factorloom.cells.model.fit import settle
+from factorloom.cells.model.parameters import Shared
+from factorloom.cells.model.start import Embedding, first_weights
+from factorloom.cells.model.weights import Tally, best_weights, collect_votes
+from factorloom.cells.store import CellStore, Selection, learning_blocks
+from factorloom.tissue.origins import read_whole
 
 
 def one_block(cells, dimensions=2):
@@ -71,7 +69,7 @@ def test_gradient_agrees_with_finite_differences(dimensions, n_factors):
     block, shared = one_block(cells, dimensions)
     random, to_molecules = np.random.default_rng(0), interpolation(block)
     field = random.normal(0.5, 1.5, (n_factors, np.prod(block.shape))).astype(np.float32)
-    gradient = refine.gradient(block, shared.padded_weights, field[None])[0]
+    gradient = laplace.gradient(block, shared.padded_weights, field[None])[0]
     for direction in random.normal(size=(5, *field.shape)):
         above, below = (
             log_likelihood(block, shared.weights, to_molecules, field + step * direction)
@@ -148,16 +146,16 @@ class DenseFit:
 def small():
     cells = fl.simulate_painted(1, 12, 2, intensity=80, random_state=1)
     block, shared = one_block(cells)
-    state = refine.first_state(block, shared)
+    state = laplace.first_state(block, shared)
     for _ in range(6):
         fixed = replace(state, scale_offsets=0 * state.scale_offsets)
-        state = refine.refine(block, fixed, shared, 5, learn=False)[0]
+        state = laplace.refine(block, fixed, shared, 5, learn=False)[0]
     return block, shared, state, DenseFit(block, shared, shared.log_scales)
 
 
 def test_fit_agrees_with_an_exact_dense_gaussian_process(small):
     block, _, state, dense = small
-    factors, exact = refine.softplus(state.field)[0][0], dense.mode()
+    factors, exact = laplace.softplus(state.field)[0][0], dense.mode()
     error = factors / (factors @ block.quadrature[0])[:, None] - exact
     assert np.sqrt(error**2 @ block.quadrature[0]).max() < 0.04  # the factors have mean 1
     assert exact.std(axis=1).min() > 0.4
@@ -212,8 +210,8 @@ def test_best_weights_agree_with_a_general_optimiser():
 
 def test_profile_knots_interpolate_linearly():
     place = np.array([[1.0, 2.25, 17.5, 18.0]], np.float32)
-    used, knots = profiles.knot_weights(place)
-    table = np.random.default_rng(0).normal(size=profiles.N_KNOTS)
+    used, knots = extent.knot_weights(place)
+    table = np.random.default_rng(0).normal(size=extent.N_KNOTS)
     np.testing.assert_allclose(table[used] @ knots, np.interp(place, range(len(table)), table))
 
 

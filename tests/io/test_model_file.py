@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from factorloom.errors import InputError
-from factorloom.io.results.model_file import (
+from factorloom.io.model_file import (
     create_model,
     model_kind,
     open_model,
     read_model,
+    read_tree,
     write_model,
+    write_tree,
 )
-from factorloom.io.results.trees import read_tree, write_tree
 
 
 def assert_same(found, wanted):

@@ -279,7 +279,7 @@ def test_every_form_keeps_the_right_rows_and_reads_back(tmp_path_factory, rows, 
 
 
 def test_z_that_begins_after_the_first_batch_is_not_lost_in_silence(tmp_path, monkeypatch):
-    monkeypatch.setattr("factorloom.io.tables.files.BATCH_ROWS", 2)
+    monkeypatch.setattr("factorloom.io.tables.BATCH_ROWS", 2)
     table = pd.DataFrame({"x": 1.0, "y": 2.0, "z": [None, None, None, 3], "gene": "a", "cell": 1})
     table.to_parquet(tmp_path / "m.parquet")
     with pytest.raises(InputError, match="row 4, column 'z' has a value"):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from shapely import box
 
 from factorloom.errors import InputError
+from factorloom.io import tables as files
 from factorloom.io.molecules.outlines import read_outlines
 from factorloom.io.molecules.reader import read_molecules
-from factorloom.io.tables import files
 
 SHAPES = {
     "7": box(0, 0, 4, 4),

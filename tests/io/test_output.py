@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorloom.errors import InputError
-from factorloom.io.results.csv_files import write_csv
-from factorloom.io.results.output import results_folder
+from factorloom.io.output import results_folder
+from factorloom.io.writers import write_csv
 
 NAMES = ["model.h5", "table.csv", "report.html"]
 

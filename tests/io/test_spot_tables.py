@@ -12,7 +12,7 @@ import factorloom as fl
 from factorloom.cli.app import app
 from factorloom.cli.cell_choice import chosen_genes
 from factorloom.errors import InputError
-from factorloom.io.results.csv_files import write_csv
+from factorloom.io.writers import write_csv
 
 GENES = ["ACTB", "CD4", "MALAT1"]
 
@@ -55,8 +55,8 @@ def test_background_is_known_by_where_it_lies(outside, n_cells, n_outside):
 
 @pytest.mark.parametrize("ascending", [True, False])
 def test_background_is_found_at_either_end_of_a_sorted_file(tmp_path, monkeypatch, ascending):
-    monkeypatch.setattr("factorloom.io.tables.files.BATCH_ROWS", 100)
-    monkeypatch.setattr("factorloom.io.molecules.fields._ROWS_EXAMINED", 200)
+    monkeypatch.setattr("factorloom.io.tables.BATCH_ROWS", 100)
+    monkeypatch.setattr("factorloom.io.molecules.scan._ROWS_EXAMINED", 200)
     image(16, 900).sort_values("cell", ascending=ascending).to_parquet(tmp_path / "m.parquet")
     assert counts(tmp_path / "m.parquet") == (960, 16, 3, 1)
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from factorloom import InputError, read_studies
-from factorloom.io.results.csv_files import write_csv
+from factorloom.io.writers import write_csv
 
 IDS = [f"K{i}" for i in range(1, 13)]
 GENES = [f"{'ABCDE'[j % 5]}{'FGHIJKL'[j % 7]}{j}" for j in range(30)]

@@ -4,8 +4,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import factorloom as fl
-from factorloom.cells.results import sweep
-from factorloom.cells.streaming import plan
+from factorloom.cells import regrouping
+from factorloom.cells.fitted import final_pass
 
 LIMITS = {
     "BLOCK_SIZE": 4000,
@@ -20,7 +20,7 @@ LIMITS = {
 def small_limits():
     with pytest.MonkeyPatch.context() as patch:
         for name, value in LIMITS.items():
-            patch.setattr(plan, name, value)
+            patch.setattr(regrouping, name, value)
         yield LIMITS
 
 
@@ -52,11 +52,11 @@ def assert_same(slide):
 @pytest.fixture
 def finished(monkeypatch):
     """The cells that this process fits from now on."""
-    cells, settle = [], sweep.settle
+    cells, settle = [], final_pass.settle
 
     def noting(block, *arguments):
         cells.extend(block.cells)
         return settle(block, *arguments)
 
-    monkeypatch.setattr(sweep, "settle", noting)
+    monkeypatch.setattr(final_pass, "settle", noting)
     return cells

@@ -11,14 +11,13 @@ import pytest
 from threadpoolctl import threadpool_info
 
 import factorloom as fl
+from factorloom import backend
 from factorloom.cli import cell_results, cell_runs
 from factorloom.cli.app import main
 from factorloom.errors import InputError
-from factorloom.streaming import tasks
-from factorloom.tissue import tiles
+from factorloom.tissue import layout
 
 pytest.importorskip("distributed")
-from factorloom.streaming import cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
 
@@ -53,7 +52,7 @@ def test_workers_give_the_local_answer(dask, slide, reference, assert_same, fini
 
 
 def test_workers_clean_tiles_as_threads_do(dask, monkeypatch):
-    monkeypatch.setattr(tiles, "TILE_MOLECULES", 10_000)
+    monkeypatch.setattr(layout, "TILE_MOLECULES", 10_000)
     table = fl.simulate_tissue(300, 60, 3, molecules=100).molecules
     assert (
         fl.Spillover()
@@ -79,22 +78,22 @@ def test_the_command_projects_on_a_cluster(
 
 
 def test_a_worker_that_cannot_see_the_folder_says_so(dask, tmp_path):
-    with cluster.open_cluster(dask[0], tmp_path) as opened:
+    with backend.open_cluster(dask[0], tmp_path) as opened:
         opened.molecules.unlink()
         with pytest.raises(InputError, match="same path on every machine"):
             list(opened.run(abs, [1]))
 
 
 def test_another_version_is_refused_before_reading(dask, slide, monkeypatch):
-    monkeypatch.setattr(cluster, "__version__", "0.0")
+    monkeypatch.setattr(backend, "__version__", "0.0")
     with pytest.raises(InputError, match="same version everywhere"):
         fl.FISHFactor(2, max_iter=4).fit(slide.molecules.assign(x=None), scheduler=dask[0])
 
 
 def test_a_worker_without_factorloom_is_refused_however_late_it_joins(slide, tmp_path):
     with start(tmp_path, n_workers=1) as (client, _):
-        with cluster.open_cluster(client, tmp_path) as opened:
-            client.run(lambda: sys.modules.update({"factorloom.streaming.cluster": None}))
+        with backend.open_cluster(client, tmp_path) as opened:
+            client.run(lambda: sys.modules.update({"factorloom.backend": None}))
             with pytest.raises(InputError, match="joined late cannot import factorloom"):
                 list(opened.run(abs, [1]))
         with pytest.raises(InputError, match=r"at tcp://127\.0\.0\.1:\d+ cannot import factorloom"):
@@ -121,13 +120,13 @@ def test_workers_get_their_blas_threads_back(dask, tmp_path):
     client = dask[0]
     client.run(exec, "import scipy.linalg", {})
     before = client.run(blas_threads)
-    with cluster.open_cluster(client, tmp_path) as opened:
+    with backend.open_cluster(client, tmp_path) as opened:
         assert list(opened.run(blas_threads, range(4))) == [{1}] * 4
     assert client.run(blas_threads) == before
 
 
 def test_an_absent_scheduler_is_named(slide, monkeypatch):
-    monkeypatch.setattr(cluster, "CONNECTING_SECONDS", 0.2)
+    monkeypatch.setattr(backend, "CONNECTING_SECONDS", 0.2)
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
@@ -149,7 +148,7 @@ def test_a_killed_worker_changes_nothing(dask, slide, reference, assert_same, mo
 
         yield advance
 
-    monkeypatch.setattr(tasks, "progress_bar", killing)
+    monkeypatch.setattr(backend, "progress_bar", killing)
     model = fl.FISHFactor(2, max_iter=4).fit(
         slide.molecules, outlines=slide.outlines, scheduler=client, work_dir="work"
     )

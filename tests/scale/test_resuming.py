@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 
 import factorloom as fl
+from factorloom import streaming
+from factorloom.backend import Checkpoints
 from factorloom.cells import estimator
 from factorloom.cli import cell_results, cell_runs
 from factorloom.cli.app import main
-from factorloom.streaming import held
-from factorloom.streaming.checkpoints import Checkpoints
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
 
@@ -24,17 +24,17 @@ FIT += ["--factors", "2", "--max-iter", "4", "--threads", "2"]
 # The command, which is sent a signal as it starts on its 18th block.
 STOPPED = """
 import itertools, os, sys
-from factorloom.cells.streaming import plan
-from factorloom.streaming import held
-from factorloom.cells.results import sweep
+from factorloom.cells import regrouping
+from factorloom import streaming
+from factorloom.cells.fitted import final_pass
 from factorloom.cli.app import main
-vars(plan).update({limits})
-held.MOST_HELD, settle, calls = 0, sweep.settle, itertools.count(1)
+vars(regrouping).update({limits})
+streaming.MOST_HELD, settle, calls = 0, final_pass.settle, itertools.count(1)
 def stopping(*arguments):
     if next(calls) == 18:
         os.kill(os.getpid(), {number})
     return settle(*arguments)
-sweep.settle = stopping
+final_pass.settle = stopping
 main(sys.argv[1:])
 """
 
@@ -99,7 +99,7 @@ def test_a_stopped_command_resumes(
 def test_a_command_resumes_after_running_out_of_space(
     command, reference, assert_same, monkeypatch, size, most_held
 ):
-    monkeypatch.setattr(held, "MOST_HELD", most_held)
+    monkeypatch.setattr(streaming, "MOST_HELD", most_held)
     with files_of_at_most(size):
         status, message = command()
     assert status == 1

@@ -10,17 +10,15 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_info
 
 import factorloom as fl
-from factorloom.cells.results import sweep
-from factorloom.cells.streaming import plan, regroup
-from factorloom.cells.streaming.mapping import map_blocks
-from factorloom.cells.streaming.opening import cell_filter
-from factorloom.cells.streaming.store import CellStore, Selection
-from factorloom.io.molecules import stream
-from factorloom.io.tables import files
-from factorloom.streaming import held
-from factorloom.streaming.backend import Backend
-from factorloom.threads import TASKS_PER_THREAD, block_threads
-from factorloom.tissue.native import read_whole
+from factorloom import streaming
+from factorloom.backend import Backend
+from factorloom.cells import regrouping
+from factorloom.cells.fitted import final_pass
+from factorloom.cells.store import CellStore, Selection, cell_filter, map_blocks
+from factorloom.io import tables
+from factorloom.io.molecules import reader
+from factorloom.parallel import TASKS_PER_THREAD, block_threads
+from factorloom.tissue.origins import read_whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
 
@@ -28,11 +26,11 @@ EVERYTHING = Selection(None, 0, 10, 2)
 
 
 def spill(patch, most_held=0, rows=7000):
-    patch.setattr(held, "MOST_HELD", most_held)
-    patch.setattr(held, "BATCH_ROWS", rows)
-    patch.setattr(regroup, "SORTED_ROWS", 2 * rows)
-    patch.setattr(regroup, "LEAST_PIECE", 1)
-    patch.setattr(sweep, "MOST_HELD", most_held)
+    patch.setattr(streaming, "MOST_HELD", most_held)
+    patch.setattr(streaming, "BATCH_ROWS", rows)
+    patch.setattr(regrouping, "SORTED_ROWS", 2 * rows)
+    patch.setattr(regrouping, "LEAST_PIECE", 1)
+    patch.setattr(final_pass, "MOST_HELD", most_held)
 
 
 def random_molecules(n_rows, n_cells, n_genes, seed=0):
@@ -98,9 +96,9 @@ def test_a_spilled_store_holds_no_molecules(monkeypatch):
 
 
 def test_learning_on_some_cells_agrees_with_learning_on_all(slide, monkeypatch):
-    monkeypatch.setattr(plan, "BLOCK_SIZE", 50_000)
+    monkeypatch.setattr(regrouping, "BLOCK_SIZE", 50_000)
     some = fl.FISHFactor(3).fit(slide.molecules, outlines=slide.outlines)
-    monkeypatch.setattr(plan, "LEARNING_CELLS", 1000)
+    monkeypatch.setattr(regrouping, "LEARNING_CELLS", 1000)
     whole = fl.FISHFactor(3).fit(slide.molecules, outlines=slide.outlines)
     common = whole.genes_["molecules"] >= 1000
     assert not whole.weights_.equals(some.weights_)
@@ -122,12 +120,12 @@ def test_learning_includes_rare_genes_and_rare_groups():
     cells = learning_cells(table.assign(kind=np.where(labelled, "rare", "usual")))
     assert cells.isin(range(6)).sum() >= 3
     assert cells.isin(range(100, 106)).sum() >= 3
-    assert plan.LEARNING_CELLS < len(cells) <= 2 * plan.LEARNING_CELLS
+    assert regrouping.LEARNING_CELLS < len(cells) <= 2 * regrouping.LEARNING_CELLS
 
 
 @given(st.integers(0, 50), st.integers(0, 3000))
 def test_tasks_cover_each_block_once(first, count):
-    tasks = plan.split_tasks(range(first, first + count))
+    tasks = regrouping.split_tasks(range(first, first + count))
     assert [block for task in tasks for block in task] == list(range(first, first + count))
 
 
@@ -168,9 +166,9 @@ def test_one_thread_does_all_the_work_itself(slide, tmp_path, monkeypatch):
 def test_reading_ahead_changes_no_row(slide, tmp_path, monkeypatch, most_ahead):
     slide.molecules.to_parquet(tmp_path / "slide.parquet")
     expected = fl.read_molecules(tmp_path / "slide.parquet").to_pandas()
-    for module in (files, stream):
+    for module in (tables, reader):
         monkeypatch.setattr(module, "BATCH_ROWS", 1000)
-    monkeypatch.setattr(stream, "MOST_ROWS_AHEAD", most_ahead)
+    monkeypatch.setattr(reader, "MOST_ROWS_AHEAD", most_ahead)
     molecules = fl.read_molecules(tmp_path / "slide.parquet")
     with molecules.reading_ahead(2):
         pass
@@ -181,7 +179,7 @@ def test_reading_ahead_changes_no_row(slide, tmp_path, monkeypatch, most_ahead):
 def test_a_fault_found_while_reading_ahead_is_raised(slide, tmp_path, monkeypatch):
     table = slide.molecules[:3000].assign(x=lambda rows: rows["x"].mask(rows.index == 1500))
     table.to_parquet(tmp_path / "slide.parquet")
-    for module in (files, stream):
+    for module in (tables, reader):
         monkeypatch.setattr(module, "BATCH_ROWS", 1000)
     with (
         pytest.raises(fl.InputError, match="row 1501"),

@@ -15,13 +15,11 @@ from studies_tests import calls, confounded, planted, repeated, undetected, with
 
 import factorloom as fl
 from factorloom.studies.censoring import censored_moments, find_limits
-from factorloom.studies.count_precision import count_precision
 from factorloom.studies.design import Design, subject_codes
 from factorloom.studies.effects import Observations, effect_tables, read_contrasts, regression
-from factorloom.studies.effects.least_squares import Combinations, Groups, Layout
-from factorloom.studies.effects.moderation import moderate, variance_prior
-from factorloom.studies.effects.subjects import MixedFit
-from factorloom.studies.fdr import benjamini_hochberg
+from factorloom.studies.effects.least_squares import Combinations, Groups, Layout, MixedFit
+from factorloom.studies.effects.moderation import benjamini_hochberg, moderate, variance_prior
+from factorloom.studies.scales import count_precision
 
 
 def observe(values, covariates, interactions=(), **given):

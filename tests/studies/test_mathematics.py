@@ -13,14 +13,14 @@ from statsmodels.multivariate.factor_rotation import rotate_factors
 from statsmodels.stats.multitest import multipletests
 
 from factorloom import FactorRegression
-from factorloom.studies.engine import noise, polish, priors
-from factorloom.studies.engine.blocks import prepare
+from factorloom.studies.effects.moderation import benjamini_hochberg
+from factorloom.studies.engine import data as noise
+from factorloom.studies.engine import point_estimates, priors
+from factorloom.studies.engine.data import Views, prepare
 from factorloom.studies.engine.point_estimates import MaximumLikelihood
-from factorloom.studies.engine.rotation import varimax
+from factorloom.studies.engine.start import varimax
 from factorloom.studies.engine.state import Columns
 from factorloom.studies.engine.variational import Variational
-from factorloom.studies.engine.views import Views
-from factorloom.studies.fdr import benjamini_hochberg
 from factorloom.studies.simulate import covariance_error, simulate_studies
 
 GRID = np.linspace(-8, 8, 160_001)
@@ -128,13 +128,15 @@ def test_objective_is_the_dense_likelihood_and_gradient_its_slope(missing):
         for row in table / data.scale - design @ (data.coefficients[s] + state.offsets[s]):
             seen = ~np.isnan(row)
             wanted += stats.multivariate_normal(cov=covariance[seen][:, seen]).logpdf(row[seen])
-    objective, gradient = polish.objective_and_gradient(engine, state)
+    objective, gradient = point_estimates.objective_and_gradient(engine, state)
     assert objective == pytest.approx(wanted)
 
-    point = polish.pack(state.columns.loadings, state.noise, state.offsets)
+    point = point_estimates.pack(state.columns.loadings, state.noise, state.offsets)
     for k in range(0, len(point), 3):
         step = 1e-6 * (np.arange(len(point)) == k)
-        up, down = (engine.evaluate(polish.unpack(point + x, state))[1] for x in (step, -step))
+        up, down = (
+            engine.evaluate(point_estimates.unpack(point + x, state))[1] for x in (step, -step)
+        )
         assert gradient[k] == pytest.approx((up - down) / 2e-6, abs=1e-4)
 
 

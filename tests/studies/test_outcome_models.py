@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.linear_model import BayesianRidge
 
-from factorloom.studies import outcome_models as models
+from factorloom.studies import outcomes as models
 
 
 @pytest.mark.parametrize("kind", ["linear", "logistic", "cox"])

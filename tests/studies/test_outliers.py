@@ -7,9 +7,8 @@ import pandas as pd
 import pytest
 from studies_accuracy import SHAPES
 
-from factorloom.studies.copies import find_copies
-from factorloom.studies.engine.blocks import prepare
-from factorloom.studies.engine.views import Views
+from factorloom.studies.engine.data import Views, prepare
+from factorloom.studies.fitted import find_copies
 from factorloom.studies.outliers import find_outliers
 from factorloom.studies.simulate import simulate_studies
 

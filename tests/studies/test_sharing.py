@@ -9,11 +9,10 @@ from scipy import stats
 from studies_omics import contrast_kept, read, subsets_are_right
 
 import factorloom as fl
-from factorloom.studies.engine.blocks import prepare
-from factorloom.studies.engine.rotation import joint_diagonaliser
+from factorloom.studies.engine.data import Views, prepare
+from factorloom.studies.engine.start import joint_diagonaliser
 from factorloom.studies.engine.state import Columns
 from factorloom.studies.engine.variational import Variational
-from factorloom.studies.engine.views import Views
 
 
 def platforms(seed=0, departure=0.6, strengths=(1, 1, 1)):

@@ -110,7 +110,7 @@ def test_processes_give_the_same_answer(data, outcomes, monkeypatch):
     alone = validate(data, outcome=outcomes["size"], n_jobs=1)
     monkeypatch.setattr(validation, "_WORTH_PROCESSES", 0)
     # Only another process can still score a fold.
-    monkeypatch.setattr("factorloom.studies.folds._held_out", None)
+    monkeypatch.setattr("factorloom.studies.validation._held_out", None)
     shared = validate(data, outcome=outcomes["size"], n_jobs=2)
     pd.testing.assert_frame_equal(shared.priors, alone.priors)
     pd.testing.assert_frame_equal(shared.held_out, alone.held_out)

@@ -4,8 +4,8 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 import factorloom as fl
-from factorloom.streaming import held
-from factorloom.tissue import cleaning, tiles
+from factorloom import streaming
+from factorloom.tissue import cleaning, layout
 from factorloom.tissue import origins as passes
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -31,9 +31,9 @@ def test_neither_tiles_rows_nor_threads_change_a_bit(tissue, monkeypatch, learni
         monkeypatch.setattr(cleaning, "LEARNING_CELLS", 400)
     whole = fl.Spillover(n_jobs=1).fit(table)
     expected, fit = whole.origins(table), fl.FISHFactor(2, max_iter=2).fit(table)
-    monkeypatch.setattr(tiles, "TILE_MOLECULES", 9000)
-    monkeypatch.setattr(held, "BATCH_ROWS", 25_000)
-    monkeypatch.setattr(held, "MOST_HELD", 100_000)
+    monkeypatch.setattr(layout, "TILE_MOLECULES", 9000)
+    monkeypatch.setattr(streaming, "BATCH_ROWS", 25_000)
+    monkeypatch.setattr(streaming, "MOST_HELD", 100_000)
     shuffled = table.sample(frac=1, random_state=0).astype({"gene": object, "cell": object})
     tiled = fl.Spillover(n_jobs=3).fit(shuffled)
     assert_frame_equal(tiled.origins(shuffled).sort_index(), expected, check_exact=True)
@@ -43,7 +43,7 @@ def test_neither_tiles_rows_nor_threads_change_a_bit(tissue, monkeypatch, learni
 
 
 def test_finished_tiles_are_not_judged_again(tissue, spill, monkeypatch, tmp_path):
-    monkeypatch.setattr(tiles, "TILE_MOLECULES", 30_000)
+    monkeypatch.setattr(layout, "TILE_MOLECULES", 30_000)
     fl.Spillover().fit(tissue.molecules, work_dir=tmp_path)
     first = sorted(tmp_path.iterdir())
     first[0].unlink()

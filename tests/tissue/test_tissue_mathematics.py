@@ -7,14 +7,15 @@ import shapely
 from scipy.spatial.distance import cdist
 
 import factorloom as fl
-from factorloom.streaming.backend import Backend
-from factorloom.streaming.held import hold
-from factorloom.tissue import celltypes, learning, neighbours, profiles
+from factorloom.backend import Backend
+from factorloom.streaming import hold
+from factorloom.tissue import celltypes, neighbours
+from factorloom.tissue import celltypes as profiles
+from factorloom.tissue import model as learning
 from factorloom.tissue.cleaning import model_section
-from factorloom.tissue.layout import REACH, UNIT
+from factorloom.tissue.layout import REACH, UNIT, sample_tile
 from factorloom.tissue.model import FEATURES, START, Neighbourhoods, Posterior
-from factorloom.tissue.points import Points
-from factorloom.tissue.tiles import sample_tile
+from factorloom.tissue.neighbours import Points
 
 
 @pytest.fixture(scope="module")

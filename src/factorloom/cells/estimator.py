@@ -1,8 +1,8 @@
 """FISHFactor as users call it: settings, labels and checks around the fitting loop."""
 
 import warnings
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import asdict, replace
 from os import PathLike
@@ -10,40 +10,275 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from factorloom.backend import Backend, Checkpoints, open_backend
 from factorloom.cells import saving
-from factorloom.cells.fitting.loop import Learned, learn
-from factorloom.cells.fitting.rank import choose_rank, learn_followed
-from factorloom.cells.fitting.shared import Shared
-from factorloom.cells.fitting.start import embed_genes, first_weights
-from factorloom.cells.fitting.weights import posterior
-from factorloom.cells.genes import gene_tests
+from factorloom.cells.differential import gene_tests
+from factorloom.cells.differential.comparison import Comparison, compare_groups, shares_by_sample
+from factorloom.cells.fitted.anatomy import FactorImages, describe_factors, factor_images, radii_at
+from factorloom.cells.fitted.cells import (
+    Atlas,
+    FittedBlock,
+    Located,
+    Rows,
+    factor_sd,
+    require_columns,
+    weight_sd,
+)
+from factorloom.cells.fitted.final_pass import (
+    Swept,
+    Totals,
+    cell_tables,
+    cluster_genes,
+    describe_fit,
+    example_molecules,
+    gene_table,
+    sweep,
+    why_unsettled,
+)
+from factorloom.cells.fitted.spillover import measure_spillover, spillover_notes
 from factorloom.cells.geometry.blocks import Block, Geometry
-from factorloom.cells.passes.arrays import check_gpu
-from factorloom.cells.queries import SCALE_NAMES, Queries
-from factorloom.cells.questions import Questions
-from factorloom.cells.results.anatomy import describe_factors
-from factorloom.cells.results.atlas import Atlas
-from factorloom.cells.results.examples import example_molecules
-from factorloom.cells.results.fitted import Rows
-from factorloom.cells.results.spillover import measure_spillover, spillover_notes
-from factorloom.cells.results.sweep import Swept, Totals, sweep
-from factorloom.cells.results.tables import cell_tables, describe_fit, gene_table, why_unsettled
-from factorloom.cells.results.uncertainty import weight_sd
+from factorloom.cells.kernels.arrays import Floats, check_gpu
+from factorloom.cells.model.fit import Learned, choose_rank, learn, learn_followed
+from factorloom.cells.model.parameters import Shared
+from factorloom.cells.model.start import embed_genes, first_weights
+from factorloom.cells.model.weights import posterior
 from factorloom.cells.settings import check_settings
-from factorloom.cells.streaming.opening import open_store
-from factorloom.cells.streaming.sample import check_panels, learning_blocks
-from factorloom.cells.streaming.store import CellStore
+from factorloom.cells.store import (
+    CellStore,
+    Selection,
+    cell_filter,
+    check_panels,
+    learning_blocks,
+    open_store,
+)
 from factorloom.errors import InputError
-from factorloom.io.molecules.reader import read_molecules
-from factorloom.io.molecules.stream import Molecules
-from factorloom.randomness import seed_of
-from factorloom.streaming.backend import Backend, open_backend
-from factorloom.streaming.checkpoints import Checkpoints
-from factorloom.threads import Mapper
+from factorloom.io.molecules.reader import Molecules, read_molecules
+from factorloom.labels import chosen_labels, encode_labels
+from factorloom.parallel import Mapper, seed_of
 from factorloom.tissue.estimator import Spillover
+
+SCALE_NAMES = ["output_scale", "length_scale", "depth_scale"]
+
+
+class Queries:
+    """These methods are FISHFactor's, which sets the attributes that they read."""
+
+    dimensions: int
+    n_jobs: int | None
+    n_factors_: int
+    weights_: pd.DataFrame
+    weights_sd_: pd.DataFrame
+    factors_: pd.DataFrame
+    profiles_: pd.DataFrame
+    _atlas: Atlas
+    _shared: Shared
+    _gene_shares: Floats
+
+    def factors_at(self, points: pd.DataFrame | Molecules) -> pd.DataFrame:
+        """The factors at rows of cell, x, y, [z]. Each has mean 1 over its cell.
+
+        Outside the cell they fade to nearly 0. Rows of a skipped cell, or of none, are NaN.
+        """
+        return self._by_factor(points, lambda b, at, _: b.factors_within(at) * b.fade(at)[:, None])
+
+    def factors_sd_at(self, points: pd.DataFrame | Molecules) -> pd.DataFrame:
+        """The posterior standard deviations of `factors_at`, given the weights."""
+
+        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
+            grids = np.zeros(block.factors.shape, np.float32)
+            for cell in np.unique(at.cell):
+                grids[cell] = factor_sd(block, cell, self._shared, self._gene_shares)
+            return at.interpolate(grids, block.shape) * block.fade(at)[:, None]
+
+        return self._by_factor(points, answer)
+
+    def factor_probabilities(self, molecules: pd.DataFrame | Molecules) -> pd.DataFrame:
+        """For rows of cell, gene, x, y, [z]: the probability that each came from each factor."""
+        table, weights, gene = self._with_weights(molecules)
+
+        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
+            parts = weights[gene[rows]] * block.factors_within(at)
+            return parts / parts.sum(axis=1, keepdims=True)
+
+        return self._by_factor(table, answer)
+
+    def log_density(self, molecules: pd.DataFrame | Molecules) -> pd.Series:
+        """For each molecule, the log density of its position given its gene and fitted cell.
+
+        The density is per unit area (or volume) of the input. A gene that the model does not
+        hold has the mean weights.
+        """
+        table, weights, gene = self._with_weights(molecules)
+
+        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
+            return block.log_density(at, weights.take(gene[rows], axis=0))
+
+        values = self._atlas.evaluate(table, self.dimensions, 1, answer, self.n_jobs)
+        return pd.Series(values[:, 0], table.index, name="log_density")
+
+    def score(self, molecules: pd.DataFrame | Molecules, y: None = None) -> float:
+        """The mean of `log_density`."""
+        return float(self.log_density(molecules).mean())
+
+    def radii_at(self, points: pd.DataFrame | Molecules) -> pd.Series:
+        """Where rows of cell, x and y lie along `profiles_`, or NaN where that is unknown."""
+        check_is_fitted(self)
+        table, radii = _as_table(points), self.profiles_.index
+        values = self._atlas.evaluate(
+            table, 2, 1, lambda b, at, _: radii_at(b, at, radii[0] < 0), self.n_jobs
+        )
+        return pd.Series(values[:, 0], table.index, name=radii.name)
+
+    def factor_images(self, cell: object, pixels: int = 100) -> FactorImages:
+        """One cell's factors as images in the input's coordinates, `pixels` on the long side."""
+        check_is_fitted(self)
+        return factor_images(*self._atlas.find(cell), pixels)
+
+    def cell_scales(self) -> pd.DataFrame:
+        """The Gaussian process's scales for each cell and factor, as in `factors_`."""
+        check_is_fitted(self)
+        cells, log_scales = self._atlas.log_scales()
+        index = pd.MultiIndex.from_product([cells, self.factors_.index])
+        values = np.exp(log_scales).reshape(len(index), -1)
+        return pd.DataFrame(values, index, SCALE_NAMES[: self.dimensions])
+
+    def gene_clusters(self, n_clusters: int | None = None) -> pd.Series:
+        """Clusters of genes with like weights, by default as many as factors."""
+        check_is_fitted(self)
+        return cluster_genes(self.weights_, self.weights_sd_, n_clusters or self.n_factors_)
+
+    def _by_factor(self, points: pd.DataFrame | Molecules, answer: Any) -> pd.DataFrame:
+        check_is_fitted(self)
+        table = _as_table(points)
+        values = self._atlas.evaluate(table, self.dimensions, self.n_factors_, answer, self.n_jobs)
+        return pd.DataFrame(values, table.index, self.weights_.columns, copy=False)
+
+    def _with_weights(self, molecules: Any) -> tuple[pd.DataFrame, Floats, Rows]:
+        """The table, the weights with a last row for unknown genes, and each molecule's row."""
+        check_is_fitted(self)
+        table, prior = _as_table(molecules), self._shared.pseudocounts
+        require_columns(table, ["gene"])
+        codes, labels = encode_labels(table["gene"])
+        rows = np.append(self.weights_.index.get_indexer(labels), -1)[codes]
+        return table, np.vstack([self._shared.weights, prior / prior.sum()]), rows
+
+
+def _as_table(points: Any) -> pd.DataFrame:
+    return points if isinstance(points, pd.DataFrame) else read_molecules(points).to_pandas()
+
+
+class Questions(BaseEstimator):
+    """These methods are FISHFactor's, which sets the attributes that they read."""
+
+    dimensions: int
+    genes: Collection[str] | None
+    min_mean_count: float
+    min_molecules: int
+    n_jobs: int | None
+    device: str
+    random_state: int | None
+    spillover: str | Spillover
+    weights_: pd.DataFrame
+    _shared: Shared
+
+    def test_genes(
+        self, molecules: Any, *, outlines: Any = None, cells: Any = None
+    ) -> pd.DataFrame:
+        """Which genes have a pattern: `factorloom.test_genes` with this model's settings."""
+        check_settings(**self.get_params())
+        with self._store(molecules, outlines, self._selection(cells)) as store:
+            geometry = learning_blocks(store)[0]
+            return gene_tests.table_of_tests(store, geometry, None)
+
+    def compare(
+        self,
+        molecules: Any,
+        by: str,
+        replicate: str | None = None,
+        covariates: Sequence[str] | None = None,
+        **options: Any,
+    ) -> pd.DataFrame:
+        """Test whether each gene's weights differ between groups of cells.
+
+        Parameters
+        ----------
+        molecules : the fitted ones or others. For a sheet of cells, see `read_molecules`.
+        by : the column that holds each cell's group.
+        replicate : the column that holds its sample, which is then the unit. Samples with cells
+            in several groups are paired. Without it, cells are the unit.
+        covariates : columns to adjust for, such as a batch.
+        **options : `reference`, `outlines` and `cells`, as `comparison` takes them.
+
+        Returns
+        -------
+        DataFrame with a row for each gene
+            `gene`, `p_value`, `q_value`, and `shift_factor_1`, ...: the weights of `group`, less
+            those of `reference`. Of several groups, it is the one that differs most.
+        """
+        found = self.comparison(molecules, by, replicate, covariates, **options)
+        for caution in found.cautions:
+            warnings.warn(caution, UserWarning, stacklevel=2)
+        return found.table
+
+    def group_weights(
+        self, molecules: Any, by: str, replicate: str | None = None, **options: Any
+    ) -> pd.DataFrame:
+        """(group, gene) x factors: each group's weights, shrunk to `weights_`. See `compare`."""
+        return self.comparison(molecules, by, replicate, **options).weights
+
+    def comparison(
+        self,
+        molecules: Any,
+        by: str,
+        replicate: str | None = None,
+        covariates: Sequence[str] | None = None,
+        *,
+        reference: object = None,
+        outlines: Any = None,
+        cells: Any = None,
+    ) -> Comparison:
+        """`compare`, `group_weights` and the samples' shares, from one pass over the molecules.
+
+        `reference` is by default the first group in sorted order. `cells` is as in `fit`.
+        """
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            design = (by, replicate, () if covariates is None else covariates, reference)
+            return compare_groups(store, self._shared, self.weights_.columns, *design)
+
+    def sample_shares(
+        self, molecules: Any, by: str = "sample", *, outlines: Any = None, cells: Any = None
+    ) -> pd.DataFrame:
+        """Each sample's own weights, not shrunk; NaN where it has no molecule of a gene.
+
+        The columns are (factor, gene), so `shares["factor_1"]` is samples x genes, as
+        `FactorRegression` takes it.
+        """
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            return shares_by_sample(store, self._shared, self.weights_.columns, by)
+
+    def _selection(self, cells: Any) -> Selection:
+        least = self.min_mean_count, self.min_molecules
+        chosen = chosen_labels(self.genes), *least, self.dimensions, cell_filter(cells)
+        return Selection(*chosen, device=self.device)
+
+    def _fitted_selection(self, cells: Any) -> Selection:
+        check_is_fitted(self)
+        genes, n_factors = self.weights_.index, self.weights_.shape[1]
+        return replace(
+            self._selection(cells), genes=genes, keep_absent_genes=True, n_factors=n_factors
+        )
+
+    @contextmanager
+    def _store(self, molecules: Any, outlines: Any, selection: Selection) -> Iterator[CellStore]:
+        source = read_molecules(molecules, outlines=outlines)
+        saved, seed = getattr(self, "_spillover", None), seed_of(self.random_state)
+        with open_backend(self.n_jobs) as backend:
+            on_cpu = replace(selection, device="cpu")
+            yield open_store(source, on_cpu, backend, self.spillover, seed, saved)
 
 
 class FISHFactor(Queries, Questions):

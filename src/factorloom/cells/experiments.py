@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.kernels.arrays import Floats
 from factorloom.cells.simulate import simulate_cells
 
 

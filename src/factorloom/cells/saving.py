@@ -6,13 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from factorloom.cells.fitting.shared import Shared
-from factorloom.cells.results.atlas import MOST_HELD, Atlas
-from factorloom.io.results.model_file import create_model, open_model
-from factorloom.io.results.records import read_records, write_records
-from factorloom.io.results.schema import fill, from_tree, to_tree
-from factorloom.io.results.trees import read_tree, write_tree
-from factorloom.tissue.saving import model_from_tree, model_to_tree, own_columns
+from factorloom.cells.fitted.cells import MOST_HELD, Atlas
+from factorloom.cells.model.parameters import Shared
+from factorloom.io.model_file import (
+    create_model,
+    fill,
+    from_tree,
+    open_model,
+    read_tree,
+    to_tree,
+    write_tree,
+)
+from factorloom.io.stored_arrays import read_records, write_records
+from factorloom.tissue.cleaning import model_from_tree, model_to_tree, own_columns
 
 if TYPE_CHECKING:
     from factorloom.cells.estimator import FISHFactor

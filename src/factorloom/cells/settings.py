@@ -2,7 +2,7 @@
 
 from math import inf
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 from factorloom.errors import InputError
 
@@ -45,3 +45,10 @@ def check_settings(**settings: object) -> None:
     for name, value in settings.items():
         if name in _RULES and not _RULES[name][0](value):
             raise InputError(f"{name} must be {_RULES[name][1]}, not {value!r}.")
+
+
+class Summable:
+    """Gives a dataclass `+`, field by field."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(mine + vars(other)[name] for name, mine in vars(self).items()))

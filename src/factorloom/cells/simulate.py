@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.ndimage import gaussian_filter
 from scipy.optimize import linear_sum_assignment
 
-from factorloom.cells.passes.arrays import Floats
+from factorloom.cells.kernels.arrays import Floats
 from factorloom.errors import InputError, name_some
 
 if TYPE_CHECKING:

@@ -9,11 +9,10 @@ import pyarrow as pa
 
 from factorloom.cli.common import split_names
 from factorloom.errors import InputError, name_some
+from factorloom.io.numbers import parse_numbers
 from factorloom.io.studies.columns import find_columns
-from factorloom.io.tables.files import open_table
-from factorloom.io.tables.labels import encode_labels
-from factorloom.io.tables.numbers import parse_numbers
-from factorloom.io.tables.text import label_text
+from factorloom.io.tables import open_table
+from factorloom.labels import encode_labels, label_text
 
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
 _GENE_HEADINGS = ("gene", "genes", "symbol", "gene_symbol", "gene_name", "name", "x")

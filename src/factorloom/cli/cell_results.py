@@ -7,18 +7,18 @@ from typing import Any
 import pandas as pd
 from sklearn.exceptions import ConvergenceWarning
 
+from factorloom.cells.differential.comparison import Comparison
+from factorloom.cells.differential.gene_tests import FDR, with_tests
 from factorloom.cells.estimator import FISHFactor
-from factorloom.cells.genes.comparison import Comparison
-from factorloom.cells.genes.gene_tests import FDR, with_tests
 from factorloom.cli.cell_inputs import as_options
 from factorloom.cli.common import say
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules.stream import Molecules
-from factorloom.io.results.csv_files import write_csv
+from factorloom.io.molecules.reader import Molecules
+from factorloom.io.writers import write_csv
+from factorloom.parallel import helper_threads
 from factorloom.report import cell_words as words
 from factorloom.report.cells import write_cell_report
 from factorloom.report.comparison import comparison_findings, write_comparison_report
-from factorloom.threads import helper_threads
 from factorloom.tissue.estimator import Spillover
 
 

@@ -14,8 +14,7 @@ from factorloom.cli.cell_inputs import Inputs
 from factorloom.cli.common import results_in, split_names
 from factorloom.errors import InputError
 from factorloom.io.molecules.outlines import read_outlines
-from factorloom.io.molecules.reader import read_molecules
-from factorloom.io.molecules.stream import Molecules
+from factorloom.io.molecules.reader import Molecules, read_molecules
 
 _WORK = ".factorloom-work"
 FILES = (

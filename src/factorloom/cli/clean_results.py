@@ -5,11 +5,10 @@ from typing import Any
 
 from factorloom.cli.cell_inputs import as_options
 from factorloom.cli.common import say
-from factorloom.io.molecules.stream import Molecules
-from factorloom.io.results.count_matrix import write_count_matrix
-from factorloom.io.results.csv_files import write_csv
+from factorloom.io.molecules.reader import Molecules
+from factorloom.io.writers import write_count_matrix, write_csv
+from factorloom.parallel import helper_threads
 from factorloom.report import tissue as report
-from factorloom.threads import helper_threads
 from factorloom.tissue.estimator import Spillover
 
 

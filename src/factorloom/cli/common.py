@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from factorloom.errors import InputError
-from factorloom.io.results.output import results_folder
+from factorloom.io.output import results_folder
 
 Output = Annotated[
     Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")

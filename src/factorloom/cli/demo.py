@@ -5,7 +5,7 @@ from pathlib import Path
 
 from factorloom.cli.common import Output, Overwrite, say
 from factorloom.errors import InputError
-from factorloom.locks import claim_folder
+from factorloom.io.output import claim_folder
 
 _MARK = ".factorloom-demo"
 
@@ -39,7 +39,7 @@ def _run(*arguments: object) -> None:
 
 def _cells(folder: Path) -> None:
     from factorloom.cells.simulate import simulate_cells
-    from factorloom.io.results.csv_files import write_csv
+    from factorloom.io.writers import write_csv
 
     say("Simulating 60 cells whose genes lie in the nucleus, the cytoplasm or one focus.")
     say("The first run compiles the fitting code, which takes some seconds.")
@@ -66,7 +66,7 @@ def _studies(folder: Path) -> None:
     import numpy as np
     import pandas as pd
 
-    from factorloom.io.results.csv_files import write_csv
+    from factorloom.io.writers import write_csv
     from factorloom.studies.simulate import simulate_studies
 
     say("Simulating three studies with 4 shared factors and 1 each of their own, and survival.")

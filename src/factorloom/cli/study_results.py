@@ -11,20 +11,19 @@ import pandas as pd
 
 from factorloom.cli.common import say
 from factorloom.cli.studies import Checks, Removal
-from factorloom.io.results.csv_files import write_csv
 from factorloom.io.studies.columns import find_columns
 from factorloom.io.studies.files import ANNDATA_SUFFIXES
 from factorloom.io.studies.reader import StudyData
+from factorloom.io.writers import write_csv
+from factorloom.parallel import helper_threads
 from factorloom.progress import progress_bar
 from factorloom.report import study_words as words
 from factorloom.report.names import without_strangers
 from factorloom.report.studies import labels_of, write_new_samples_report, write_study_report
 from factorloom.studies.design import label_text, study_labels
 from factorloom.studies.engine.least_squares import row_chunks
-from factorloom.studies.estimator import FactorRegression
-from factorloom.studies.reading import read_for_model
+from factorloom.studies.estimator import FactorRegression, read_for_model
 from factorloom.studies.validation import Validation, validate_studies
-from factorloom.threads import helper_threads
 
 Result = tuple[str, pd.DataFrame]  # a file's name, and its table
 

@@ -9,7 +9,7 @@ from factorloom.cli.common import results_in
 from factorloom.cli.studies import Checks, Removal
 from factorloom.io.studies.files import ANNDATA_SUFFIXES
 from factorloom.io.studies.reader import read_studies
-from factorloom.threads import helper_threads
+from factorloom.parallel import helper_threads
 
 APPLY_FILES = (
     "scores.csv", "specific_scores.csv", "log_likelihood.csv", "corrected.csv", "report.html",

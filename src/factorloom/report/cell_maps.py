@@ -12,9 +12,9 @@ from matplotlib.patches import Circle
 from scipy.ndimage import gaussian_filter
 
 from factorloom.cells.estimator import FISHFactor
-from factorloom.cells.results.images import FactorImages
+from factorloom.cells.fitted.anatomy import FactorImages
 from factorloom.errors import InputError, name_some
-from factorloom.io.tables.labels import normalise_labels
+from factorloom.labels import normalise_labels
 from factorloom.report.style import GREY, INK, SEQUENTIAL, axes_or_new, colour, label
 
 PIXELS = 140

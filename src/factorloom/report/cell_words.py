@@ -2,11 +2,11 @@
 
 import pandas as pd
 
+from factorloom.cells.differential.gene_tests import FDR
 from factorloom.cells.estimator import FISHFactor
-from factorloom.cells.genes.gene_tests import FDR
-from factorloom.cells.results.anatomy import DEPTH_PATTERNS, PATTERNS
-from factorloom.cells.results.spillover import spillover_notes
-from factorloom.cells.results.tables import why_unsettled
+from factorloom.cells.fitted.anatomy import DEPTH_PATTERNS, PATTERNS
+from factorloom.cells.fitted.final_pass import why_unsettled
+from factorloom.cells.fitted.spillover import spillover_notes
 from factorloom.report.style import count, shorten
 
 _DESCRIPTIONS = PATTERNS | DEPTH_PATTERNS

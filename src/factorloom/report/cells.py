@@ -12,9 +12,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sklearn.utils.validation import check_is_fitted
 
 from factorloom.cells.estimator import FISHFactor
-from factorloom.cells.results.anatomy import DEPTH_PATTERNS
-from factorloom.cells.results.images import FactorImages
-from factorloom.cells.results.tables import WELL_DETERMINED
+from factorloom.cells.fitted.anatomy import DEPTH_PATTERNS, FactorImages
+from factorloom.cells.fitted.final_pass import WELL_DETERMINED
 from factorloom.report import cell_maps as maps
 from factorloom.report import cell_plots as plots
 from factorloom.report import cell_words as words

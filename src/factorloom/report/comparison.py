@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
+from factorloom.cells.differential.comparison import Comparison
+from factorloom.cells.differential.gene_tests import FDR
 from factorloom.cells.estimator import FISHFactor
-from factorloom.cells.genes.comparison import Comparison
-from factorloom.cells.genes.gene_tests import FDR
 from factorloom.report.cell_plots import plot_profiles
 from factorloom.report.cell_words import factor_name
 from factorloom.report.page import WIDTH, Page

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from factorloom import __version__
-from factorloom.io.results.atomic import replacing
+from factorloom.io.output import replacing
 from factorloom.report.style import SETTINGS, shorten
 
 # Together, and with base64's extra third on the images, these keep a page under 10 MB.

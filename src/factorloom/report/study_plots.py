@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 from sklearn.utils.extmath import randomized_svd
 
-from factorloom.blas import limit_blas
 from factorloom.errors import InputError, name_some
+from factorloom.parallel import limit_blas
 from factorloom.report.style import (
     COLOURS,
     DIVERGING,

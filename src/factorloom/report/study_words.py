@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import name_some
-from factorloom.io.studies.screening import MOST_LISTED
+from factorloom.io.studies.ids import MOST_LISTED
 from factorloom.report.study_plots import FDR
 from factorloom.report.style import count
 from factorloom.studies.estimator import FactorRegression

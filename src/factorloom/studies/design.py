@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.tables.text import label_text as label_text
+from factorloom.labels import label_text as label_text
 
 ONLY_STUDY = "all"
 # Each level of a covariate is a column of the regression, and a fit's time grows with them.

@@ -6,8 +6,7 @@ import numpy as np
 from scipy.special import betainccinv, expit, logit
 
 from factorloom.studies.engine.least_squares import row_chunks
-from factorloom.studies.engine.state import Columns
-from factorloom.studies.engine.strengths import FEWEST_FOR_STRENGTH
+from factorloom.studies.engine.state import FEWEST_FOR_STRENGTH, Columns
 from factorloom.studies.fitted import Fitted
 from factorloom.studies.outliers import ALARM
 

@@ -14,21 +14,60 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from factorloom.blas import limit_blas
 from factorloom.errors import InputError, name_some
+from factorloom.io.studies.reader import StudyData, read_studies
+from factorloom.parallel import limit_blas
 from factorloom.studies import notes, prediction, storage
-from factorloom.studies.assays import Assays
-from factorloom.studies.design import Design, looks_like_labels, subject_codes
+from factorloom.studies.design import Design, label_text, looks_like_labels, subject_codes
 from factorloom.studies.diagnostics import ALL_ONE_SAMPLE, Diagnostics
-from factorloom.studies.effects import effect_tables, read_contrasts
+from factorloom.studies.effects import Observations, effect_tables, read_contrasts
 from factorloom.studies.engine.priors import SPIKE_VARIANCE
 from factorloom.studies.fitted import Fitted
 from factorloom.studies.gaussian import StudyGaussian
 from factorloom.studies.results import Results
-from factorloom.studies.samples import Samples
+from factorloom.studies.samples import Assays, Samples
 from factorloom.studies.settings import check_choice, check_settings, engine_settings, rank_bounds
-from factorloom.studies.tested import observations
 from factorloom.studies.training import Training
+
+
+def observations(
+    fitted: Fitted, diagnostics: Diagnostics, subjects: np.ndarray | None
+) -> Observations:
+    """The fitted samples and features, in the usual unit, with the scores of every column."""
+    training, data, columns = fitted.training, fitted.data, fitted.solution.columns
+    rows, samples = training.rows, training.samples
+    studies = np.empty(len(samples.index), int)
+    for study, own in enumerate(samples.groups.values()):
+        studies[own] = study
+    if not training.encoded.size:
+        return Observations(samples.values, training.design, training.encoded, studies)
+
+    scores = np.zeros((len(studies), len(columns)))
+    for study, own in enumerate(samples.groups.values()):
+        places = columns.of_study(study)
+        scores[np.ix_(own, places)] = diagnostics.scores[study] * columns.strengths[places, study]
+    is_whole = (len(rows), len(training.kept)) == samples.values.shape and not len(
+        training.strays[0]
+    )
+    values = samples.values if is_whole else training.values(rows, training.kept)
+    if (training.units != 1).any():
+        values = values / training.units[studies[rows], None]
+    views = np.unique(training.assays.codes[training.kept])
+    depths = [training.size_factors.get(view, np.ones(len(studies)))[rows] for view in views]
+    return Observations(
+        values,
+        training.design,
+        training.encoded[rows],
+        studies[rows],
+        weights=data.weights / data.coverage,
+        scores=scores[rows],
+        limits=training.limits,
+        size_factors=np.column_stack(depths) if training.size_factors else None,
+        are_counts=np.isin(views, list(training.size_factors))[data.views.codes],
+        subjects=None if subjects is None else np.unique(subjects[rows], return_inverse=True)[1],
+        views=data.views.codes,
+    )
+
 
 LARGE_TABLE = 5e6  # values
 _ROUTED = {"study": True, "covariates": True}
@@ -441,3 +480,72 @@ def _question_labels(y: Any) -> None:
             "fit(X, study=labels), or leave y out if the samples are all of one study."
         )
     warnings.warn(_LABELS_AS_Y, stacklevel=3)
+
+
+def read_for_model(
+    model: FactorRegression,
+    tables: Any,
+    *,
+    study: str | None = None,
+    as_study: str | None = None,
+    log: bool | None = None,
+    **options: Any,
+) -> StudyData:
+    """Read the model's features and covariates, with the study column and log that it saved.
+
+    `as_study` puts every sample in one study. Other options are those of `read_studies`.
+    """
+    saved = model.metadata_
+    # A model that was fitted without a study column looks for none in new tables.
+    must_find = "study_column" not in saved and len(model.studies_) > 1
+    column: Any = study or saved.get("study_column") or (None if must_find else False)
+    # These decide what the values mean. The other options belong to a file.
+    for name in ("values", "missing", "duplicates"):
+        if options.get(name) is None:
+            options[name] = saved.get(name)
+    levels = model.design_.levels
+    data = read_studies(
+        tables,
+        study=column if as_study is None else False,
+        covariates=list(levels),
+        categorical=[name for name, known in levels.items() if known],
+        features=model.features_,
+        log=(logs := saved.get("log", False) if log is None else log),
+        limits=_limits_as_typed(model, logs),
+        **options,
+    )
+    if data.covariates is not None:
+        data.covariates.columns = list(levels)
+    if as_study is not None:
+        data.study = pd.Series(as_study, data.X.index, name="study")
+    elif data.study is None:
+        if must_find:
+            raise InputError(
+                f"The model knows the studies {name_some(model.studies_)}. Say which applies, with "
+                "--study COLUMN or --as-study NAME."
+            )
+        only = pd.Series(model.studies_[0], data.X.index, name="study")
+        data.study = data.source if len(model.studies_) > 1 else only
+    known = {label_text(label) for label in model.studies_}
+    if new := [label for label in data.study.unique() if label_text(label) not in known]:
+        data.warnings.append(
+            f"The model has not seen the study {name_some(new)} (it knows "
+            f"{name_some(model.studies_)}), so its means and noise were estimated from these "
+            "samples. If they belong to a known study, say which with --as-study."
+        )
+    if len(absent := model.loadings_.index.map(str).difference(data.X.columns)):
+        data.warnings.append(f"Features of the model that count as missing: {name_some(absent)}.")
+    return data
+
+
+def _limits_as_typed(model: FactorRegression, logs: bool) -> pd.Series | None:
+    """The model's declared limits, in the units of a table that the reader `logs` or not."""
+    limits = model.detection_limits_
+    limits = limits[model.assays_.declared[model.features_.get_indexer(limits.index)]]
+    if limits.empty:
+        return None
+    is_scaled = np.array([scale is not None for scale in model.assays_.scales])[model.assays_.codes]
+    limits = limits.mask(
+        is_scaled[model.features_.get_indexer(limits.index)], np.expm1(limits.clip(upper=700))
+    )
+    return (np.expm1(limits) if logs else limits).rename(index=str)

@@ -1,19 +1,139 @@
 """A whole fit: the engine run on the training table, and its solution in the table's units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse, special
+from scipy.sparse.csgraph import connected_components
 
-from factorloom.studies.copies import find_copies
-from factorloom.studies.engine.blocks import Data
-from factorloom.studies.engine.solution import Solution
+from factorloom.studies.engine.data import Data
+from factorloom.studies.engine.fitting import Solution
 from factorloom.studies.engine.solve import Settings, solve
 from factorloom.studies.engine.state import Ranks
 from factorloom.studies.gaussian import StudyGaussian
+from factorloom.studies.outliers import ALARM, feature_chunks
+from factorloom.studies.scales import common_units
 from factorloom.studies.training import Training
-from factorloom.studies.units import evident_units, study_units
+
+COPY = 2e-4  # 1 - r^2 at |r| = 0.9999, as from rounding to a twentieth of a deviation
+EXACT = 1e-10  # 1 - r^2 that single precision can leave between exact copies
+
+
+def find_copies(
+    residuals: Sequence[np.ndarray], freedom: float | np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each feature, the first that it duplicates (itself if none), and the sign between them.
+
+    `residuals` are blocks of rows, zero where missing. `freedom` is their degrees of freedom, as
+    one number or one for each feature.
+    """
+    n_features = residuals[0].shape[1]
+    source, sign = np.arange(n_features), np.ones(n_features, int)
+    freedom = np.broadcast_to(freedom, n_features)
+    chance = ALARM / n_features**2
+
+    def beyond_chance(dimensions: np.ndarray) -> np.ndarray:
+        return special.betainc((dimensions - 1).clip(1e-9) / 2, 0.5, COPY) < chance
+
+    if not beyond_chance(freedom.max()):
+        return source, sign
+    rng = np.random.default_rng(0)
+    sketch = np.zeros((n_features, 16), np.float32)
+    for block in residuals:
+        sketch += block.T @ rng.uniform(-1, 1, (len(block), 16)).astype(block.dtype)
+    sketch /= np.sqrt(np.einsum("ij,ij->i", sketch, sketch)).clip(1e-30)[:, None]
+    pairs = []
+    # Six times in seven or more, 32 random planes do not part two copies, which then sort together.
+    for planes in rng.standard_normal((4, 16, 32), np.float32):
+        bits = np.packbits(sketch @ planes > 0).view(np.uint32)
+        order = np.argsort(np.minimum(bits, ~bits) + abs(sketch[:, 0]).astype(float))
+        ordered = sketch.take(order, axis=0)
+        near = np.flatnonzero(abs(np.einsum("ij,ij->i", ordered[1:], ordered[:-1])) > 1 - 5 * COPY)
+        pairs.append(np.sort([order[near], order[near + 1]], axis=0))
+    if not any(pair.size for pair in pairs):
+        return source, sign
+    first, second = np.unique(np.hstack(pairs), axis=1)
+    sums = np.zeros((4, len(first)))
+    for block in residuals:
+        for chunk in feature_chunks(block, np.arange(len(first))):
+            a, b = block[:, first[chunk]].astype(float), block[:, second[chunk]].astype(float)
+            sums[:, chunk] += [term.sum(axis=0) for term in (a * b, a * a, b * b, (a * a) ** 2)]
+    product, squares, other_squares, fourths = sums
+    dimensions = np.minimum(freedom[first], freedom[second])
+    if sum(map(len, residuals)) >= freedom.max():
+        # A feature that a few samples carry has few dimensions. Stand-in rows do not show this.
+        dimensions = np.minimum(dimensions, 3 * squares**2 / fourths)
+    # Features share factors, so a rounded match must be beyond chance in half the dimensions.
+    tolerance = np.where(beyond_chance(dimensions / 2), COPY, EXACT)
+    same = (1 - product**2 / squares / other_squares < tolerance) & beyond_chance(dimensions)
+    links = sparse.coo_array((product[same], (first[same], second[same])), (n_features,) * 2)
+    labels = connected_components(links, directed=False)[1]
+    source = np.unique(labels, return_index=True)[1][labels]
+    return source, np.where(np.einsum("ij,ij->i", sketch, sketch[source]) < 0, -1, 1)
+
+
+# A study whose values spread this many times as far as the others' is first taken to be in another.
+EVIDENT_UNIT = 3.0
+FEWEST_FEATURES, FEWEST_SAMPLES = 5, 4
+
+
+def evident_units(training: Training) -> np.ndarray:
+    """From the studies' spreads alone. Left unscaled, such a study would spoil the first fit."""
+    sizes = np.array([len(rows) for rows in training.groups])
+    if len(sizes) == 1 or len(training.kept) < FEWEST_FEATURES:
+        return np.ones(len(sizes))
+    features = training.kept[:: len(training.kept) // 100 + 1]
+    variances = [
+        _variances(training.values(rows[:: len(rows) // 50 + 1], features))
+        for rows in training.groups
+    ]
+    spreads = _levels(np.where((sizes >= FEWEST_SAMPLES)[:, None], variances, np.nan))
+    spreads /= spreads[_median_study(spreads, sizes)]
+    return np.where(abs(np.log(spreads)) > np.log(EVIDENT_UNIT), spreads, 1)
+
+
+def study_units(solution: Solution, sizes: np.ndarray, fitted_in: np.ndarray) -> np.ndarray:
+    """Over that of the study with the median noise, from a fit to values over `fitted_in`."""
+    columns = solution.columns
+    if columns.is_uniform:
+        return fitted_in
+    noise = _levels(solution.noise) * fitted_in
+    usual = _median_study(noise, sizes * (fitted_in == 1))
+    strengths = columns.strengths[columns.is_shared] * fitted_in
+    power = np.vecdot(columns.loadings, columns.loadings)[columns.is_shared, None]
+    power = power * (strengths > 0) * (strengths[:, [usual]] > 0)
+    own, others = ((power * x**2).sum(axis=0) + 1e-30 for x in (strengths, strengths[:, [usual]]))
+    found = common_units(np.sqrt(own / others), noise / noise[usual])
+    # An evident unit stands unless the shared factors show that only the noise is larger.
+    return np.where((fitted_in != 1) & ((found != 1) | ~power.any(axis=0)), fitted_in, found)
+
+
+def _variances(values: np.ndarray) -> np.ndarray:
+    seen = ~np.isnan(values)
+    counts, values = seen.sum(axis=0), np.where(seen, values, 0)
+    squares = ((values - values.sum(axis=0) / counts.clip(1)) ** 2 * seen).sum(axis=0)
+    return np.where(squares > 0, squares / (counts - 1).clip(1), np.nan)
+
+
+def _levels(variances: np.ndarray) -> np.ndarray:
+    """Each study's typical deviation over the features' own, or one where nothing shows it."""
+    logs = np.log(variances)
+    seen = ~np.isnan(logs)
+    logs -= np.nansum(logs, axis=0) / seen.sum(axis=0).clip(1)
+    seen &= seen.sum(axis=0) > 1
+    found = np.array(
+        [np.median(x[own]) if own.any() else np.nan for x, own in zip(logs, seen, strict=True)]
+    )
+    known = ~np.isnan(found)
+    return np.exp(np.where(known, found, np.median(found[known]) if known.any() else 0) / 2)
+
+
+def _median_study(levels: np.ndarray, sizes: np.ndarray) -> int:
+    order = np.argsort(levels)
+    return int(order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)])
+
 
 # Factors are sought among this many of a view's features at most, or this many for each sample.
 MOST_SEARCHED, FEATURES_PER_SAMPLE = 30_000, 100

@@ -7,12 +7,12 @@ import numpy as np
 from scipy.special import log_ndtr
 
 from factorloom.studies.censoring import censored_moments
-from factorloom.studies.engine import noise as noise_prior
-from factorloom.studies.engine.blocks import Block
+from factorloom.studies.engine import data as noise_prior
+from factorloom.studies.engine.data import Block
 from factorloom.studies.engine.expectation import FactorPosterior, expect
 from factorloom.studies.engine.least_squares import row_chunks
 from factorloom.studies.outliers import FAR, VERY_FAR, are_nines
-from factorloom.studies.units import common_units
+from factorloom.studies.scales import common_units
 
 # A row with more than this share of far values is itself far off, and has no stray ones.
 MOST_STRAY = 0.1

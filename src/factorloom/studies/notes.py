@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import name_some
-from factorloom.studies.assays import Assays
 from factorloom.studies.engine.state import SHARED
 from factorloom.studies.fitted import Fitted
 from factorloom.studies.results import Results
-from factorloom.studies.samples import Samples
+from factorloom.studies.samples import Assays, Samples
 from factorloom.studies.scales import TOO_SPARSE
 
 MOST_NAMED = 10

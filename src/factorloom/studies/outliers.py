@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse, special
 
-from factorloom.studies.engine.blocks import TINY_STUDY
+from factorloom.studies.engine.data import TINY_STUDY
 
 ALARM = 1e-3  # each test's chance of a false alarm anywhere in a Gaussian table
 FAR = 10  # deviations: real tails are heavier than Gaussian, so nothing nearer is stray

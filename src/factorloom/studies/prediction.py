@@ -9,7 +9,7 @@ import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.studies.design import label_text
-from factorloom.studies.engine.blocks import TINY_STUDY
+from factorloom.studies.engine.data import TINY_STUDY
 from factorloom.studies.engine.least_squares import row_chunks
 from factorloom.studies.gaussian import Conditional, StudyGaussian
 from factorloom.studies.outliers import find_outliers

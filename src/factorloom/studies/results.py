@@ -6,13 +6,67 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from factorloom.studies import summaries
-from factorloom.studies.assays import Assays
 from factorloom.studies.design import Design
 from factorloom.studies.diagnostics import REPLICATES, Diagnostics
+from factorloom.studies.engine.data import Data
+from factorloom.studies.engine.least_squares import times
 from factorloom.studies.engine.state import SHARED
 from factorloom.studies.fitted import Fitted
-from factorloom.studies.study_means import shrunk_means
+from factorloom.studies.samples import Assays
+
+SOURCES = ["covariates", "shared", "specific", "noise"]
+
+
+def variance_shares(fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
+    """The variance by each of SOURCES, and by column: studies x views x either.
+
+    Shares are found for each feature and then averaged, so they do not depend on units.
+    """
+    data, solution, views = fitted.data, fitted.solution, fitted.data.views
+    effects, columns = fitted.coefficients[0, 1:], solution.columns
+    by_source = np.empty((len(data.sizes), views.count, len(SOURCES)))
+    by_column = np.zeros((len(data.sizes), views.count, len(columns)))
+    for study, scatter in enumerate(data.regression.scatters):
+        scatter = scatter[:, :, 0] if scatter.shape[2] == 1 else scatter
+        spread = np.einsum("cj,cj->j", times(scatter, effects), effects).clip(0)
+        spread /= (data.regression.counts[study] - 1).clip(1)
+        power = columns.in_study(study)[0] ** 2
+        shared, specific = (part.sum(axis=0) for part in np.split(power, [columns.n_shared]))
+        parts = np.array([spread, shared, specific, solution.noise[study]])
+        weights = views.members * (data.measured[study, :, None] + 1e-100)
+        weights /= weights.sum(axis=0) * parts.sum(axis=0)[:, None]
+        by_source[study] = (parts @ weights).T
+        by_column[study][:, columns.of_study(study)] = (power @ weights).T
+    return by_source, by_column
+
+
+FEWEST_FEATURES = 10
+# A departure of more standard errors than this is judged on its own.
+CLEAR_DEPARTURE = 3.0
+
+
+def shrunk_means(means: np.ndarray, data: Data, imbalance: np.ndarray) -> np.ndarray:
+    """Studies x features: what `correct` takes for the studies' means.
+
+    Subtracting a noisy estimate would put its error into every sample of the study, where it
+    passes for the effect of any covariate that is unbalanced over the studies. So each study's
+    departure from the overall mean is shrunk by empirical Bayes (Johnson, Li and Rabinovic, 2007).
+    """
+    if len(data.sizes) == 1 or data.n_features < FEWEST_FEATURES:
+        return means
+    shares = data.sizes / data.sizes.sum()
+    departures = (means - shares @ means) / data.scale
+    # A study's mean is that of its samples, less the covariates' effects at their mean there.
+    own = (data.squares + 4) / (data.freedom + 4) / data.counts.clip(1)
+    errors = own * (1 - 2 * shares[:, None]) + shares**2 @ own
+    for features, inverse in data.regression.inverses(data.weights):
+        errors[:, features] += np.vecdot(imbalance @ inverse, imbalance).T
+    centres = departures.mean(axis=1, keepdims=True)
+    prior = (departures.var(axis=1) - errors.mean(axis=1)).clip(0)[:, None]
+    # Where few features have a large departure, the variance of all would shrink theirs too far.
+    prior = np.maximum(prior, (departures - centres) ** 2 - CLEAR_DEPARTURE**2 * errors)
+    shrunk = centres + (departures - centres) * prior / (prior + errors)
+    return shares @ means + shrunk * data.scale
 
 
 class Results:
@@ -66,7 +120,7 @@ class Results:
         if lone.any():
             kept = np.flatnonzero(~lone)
             fitted, diagnostics = fitted.take(kept), diagnostics.take(kept, fitted.solution.columns)
-        by_source, by_column = summaries.variance_shares(fitted)
+        by_source, by_column = variance_shares(fitted)
         weights = fitted.data.sizes / fitted.data.sizes.sum()
         columns, variance = fitted.solution.columns, weights @ by_column.mean(axis=1)
         order = np.lexsort((-variance, ~(diagnostics.replication >= REPLICATES), columns.owner))
@@ -185,7 +239,7 @@ class Results:
         by_view = by_view / by_view.sum(axis=0).clip(1)
         present = np.unique(self.assays_.codes[fitted.training.kept])
         views = pd.Index(np.array(self.assays_.names)[present], name="view")
-        sources = summaries.SOURCES
+        sources = SOURCES
         self.variance_explained_ = pd.DataFrame(
             (by_source * by_study).sum(axis=1), studies, sources
         )

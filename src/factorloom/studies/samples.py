@@ -1,7 +1,10 @@
-"""A samples-by-features table with its study labels and covariates, checked and aligned."""
+"""A table with its study labels and covariates, and how its features were measured."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,7 @@ import pandas as pd
 from sklearn.utils.validation import check_array
 
 from factorloom.errors import InputError, name_some
+from factorloom.studies.censoring import find_limits, limits_of_gaps
 from factorloom.studies.design import (
     LARGEST,
     covariate_table,
@@ -16,6 +20,7 @@ from factorloom.studies.design import (
     label_text,
     study_labels,
 )
+from factorloom.studies.scales import FEWEST_FEATURES, LogScale
 
 
 @dataclass(frozen=True)
@@ -123,3 +128,150 @@ def _numbers(table: pd.DataFrame) -> np.ndarray:
             "only: pass labels as study= or covariates=, and identifiers as the index."
         )
     return table.to_numpy(dtype=float, na_value=np.nan)
+
+
+ONLY_VIEW = "all"
+
+
+@dataclass(frozen=True)
+class Assays:
+    """A view is the features of one assay."""
+
+    features: pd.Index
+    labelled: bool  # whether the features came with names
+    names: list[str]  # of the views
+    codes: np.ndarray  # features: the number of each one's view
+    scales: list[LogScale | None]  # for each view
+    limits: np.ndarray | None  # features, on the fitted scale: values up to these are censored
+    declared: np.ndarray  # features: whether the limit was given, and not inferred from the table
+    censors_gaps: np.ndarray  # views: whether a missing value means "not detected"
+
+    @classmethod
+    def learn(cls, samples: Samples, views: Any, likelihood: str, limits: Any) -> "Assays":
+        """The last three arguments are FactorRegression's settings."""
+        names, codes = [ONLY_VIEW], np.zeros(len(samples.features), int)
+        if views is not None:
+            labels = _by_feature(views, samples, "views")
+            if labels.isna().any():
+                unnamed = name_some(samples.features[labels.isna()])
+                raise InputError(f"views gives no assay for the feature {unnamed}.")
+            codes, found = pd.factorize(labels.map(label_text))
+            names = list(found)
+        is_auto = isinstance(limits, str)
+        bounds, scales = _declared(None if is_auto else limits, samples), []
+        declared, censors_gaps = np.isfinite(bounds), np.zeros(len(names), bool)
+        for view in range(len(names)):
+            own = slice(None) if len(names) == 1 else codes == view
+            values = samples.values[:, own]
+            scales.append(scale := LogScale.learn(values, samples.features[own], likelihood))
+            if scale and scale.kind == "counts":
+                bounds[own] = -np.inf
+                continue
+            if limits is not None and (found := find_limits(values)) is not None:
+                bounds[own] = np.where(declared[own], bounds[own], found)
+            elif is_auto and (found := limits_of_gaps(values)) is not None:
+                bounds[own], censors_gaps[view] = found, True
+            if scale:
+                bounds[own] = np.where(bounds[own] < 0, -np.inf, np.log1p(bounds[own].clip(0)))
+        limited = bounds if np.isfinite(bounds).any() else None
+        return cls(
+            samples.features,
+            samples.labelled,
+            names,
+            codes,
+            scales,
+            limited,
+            declared,
+            censors_gaps,
+        )
+
+    @property
+    def likelihood(self) -> str:
+        kinds = {scale.kind if scale else "gaussian" for scale in self.scales}
+        return kinds.pop() if len(kinds) == 1 else "mixed"
+
+    @property
+    def have_units(self) -> bool:
+        """Whether studies may differ in unit. Logs have none, and a limit is one number for all."""
+        return not any(self.scales) and self.limits is None
+
+    def locate(self, samples: Samples, features: pd.Index) -> np.ndarray:
+        """Where some of the features are among the samples' columns, or -1."""
+        if samples.labelled and self.labelled:
+            return samples.positions(features)
+        if len(samples.features) != len(self.features):
+            raise InputError(
+                f"X has {len(samples.features)} features, but FactorRegression is expecting "
+                f"{len(self.features)} features as input."
+            )
+        return self.features.get_indexer(features)
+
+    def normalised(self, samples: Samples) -> tuple[Samples, dict[int, np.ndarray]]:
+        """The samples on the fitted scale, and their size factors in each view of counts."""
+        if not any(self.scales) and not self.censors_gaps.any() and len(self.names) == 1:
+            return samples, {}
+        values, size_factors = samples.values.astype(float), {}
+        places = self.locate(samples, self.features)
+        views = [
+            np.flatnonzero((self.codes == view) & (places >= 0)) for view in range(len(self.names))
+        ]
+        for features in views if len(views) > 1 else ():
+            # A sample that has nothing but zeros in one assay lacks it.
+            if len(features) >= FEWEST_FEATURES:
+                failed = ~np.nan_to_num(values[:, places[features]]).any(axis=1)
+                values[np.ix_(failed, places[features])] = np.nan
+        for view, scale, own in self.log_views(samples):
+            reference = self.features[:0] if scale.reference is None else scale.reference.index
+            depths = np.ones(len(values))
+            if not np.isnan(values[:, own]).all():
+                depths = scale.size_factors(values, self.locate(samples, reference))
+            values[:, own] = scale.normalised(values[:, own], depths)
+            if scale.kind == "counts":
+                size_factors[view] = depths
+        for features in compress(views, self.censors_gaps):
+            assert self.limits is not None
+            part = values[:, places[features]]
+            undetected = np.isnan(part) & ~np.isnan(part).all(axis=1, keepdims=True)
+            values[:, places[features]] = np.where(undetected, self.limits[features], part)
+        return replace(samples, values=values), size_factors
+
+    def like_the_fitted(self, samples: Samples) -> Samples:
+        """New samples on the fitted scale, if they are on the scale that the fit was given."""
+        for _, scale, own in self.log_views(samples):
+            scale.check(samples.values[:, own])
+        return self.normalised(samples)[0]
+
+    def log_views(self, samples: Samples) -> Iterator[tuple[int, LogScale, np.ndarray | slice]]:
+        """Each view that is fitted on a log scale: its number, its scale and its columns."""
+        for view, scale in enumerate(self.scales):
+            if scale and len(self.names) == 1:
+                yield view, scale, slice(None)
+            elif scale:
+                positions = self.locate(samples, self.features[self.codes == view])
+                yield view, scale, positions[positions >= 0]
+
+
+def _declared(limits: Any, samples: Samples) -> np.ndarray:
+    """Each feature's stated limit, or -inf."""
+    if limits is None or isinstance(limits, Real):
+        return np.full(len(samples.features), -np.inf if limits is None else float(limits))
+    given = _by_feature(limits, samples, "detection_limits")
+    numbers = pd.to_numeric(given, errors="coerce")
+    if (bad := numbers.isna() & given.notna()).any():
+        raise InputError(f"detection_limits must be numbers, not {name_some(given[bad])}.")
+    return numbers.fillna(-np.inf).to_numpy(float, copy=True)
+
+
+def _by_feature(values: Any, samples: Samples, what: str) -> pd.Series:
+    """From a mapping by feature, which may leave some out, or from one value for each."""
+    if not isinstance(values, Mapping | pd.Series):
+        if np.shape(values) != samples.features.shape:
+            raise InputError(
+                f"{what} must have one entry for each feature, or be keyed by feature."
+            )
+        return pd.Series(values)
+    given = pd.Series(values).rename(index=label_text)
+    found = given[~given.index.duplicated()].reindex(samples.features.map(label_text))
+    if len(given) and found.isna().all():
+        raise InputError(f"{what} names none of the table's features: {name_some(given.index, 3)}.")
+    return found

@@ -9,7 +9,7 @@ import numpy as np
 from factorloom.errors import InputError, name_some
 from factorloom.studies.design import label_text
 from factorloom.studies.engine import priors
-from factorloom.studies.engine.blocks import Data
+from factorloom.studies.engine.data import Data
 from factorloom.studies.engine.point_estimates import Hyperparameters
 from factorloom.studies.engine.solve import Settings
 from factorloom.studies.engine.state import Ranks

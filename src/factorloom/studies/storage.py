@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError
-from factorloom.io.results.schema import from_tree, to_tree
-from factorloom.studies.assays import ONLY_VIEW, Assays
+from factorloom.io.model_file import from_tree, to_tree
 from factorloom.studies.design import Design, label_text
+from factorloom.studies.samples import ONLY_VIEW, Assays
 from factorloom.studies.scales import LogScale
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ SCALE = {"reference": "reference", "logged": "logged", "by_total": "by_total"}
 
 
 def save(model: "FactorRegression", path: str | PathLike[str]) -> None:
-    from factorloom.io.results.model_file import write_model
+    from factorloom.io.model_file import write_model
 
     settings = model.get_params()
     if not isinstance(settings["random_state"], Integral):
@@ -69,7 +69,7 @@ def save(model: "FactorRegression", path: str | PathLike[str]) -> None:
 
 
 def load(cls: type[Model], path: str | PathLike[str]) -> Model:
-    from factorloom.io.results.model_file import read_model
+    from factorloom.io.model_file import read_model
 
     tree = read_model(path, KIND)
     try:

@@ -6,16 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from factorloom.errors import InputError, name_some
-from factorloom.studies.assays import Assays
-from factorloom.studies.count_precision import count_precision
 from factorloom.studies.design import Design
-from factorloom.studies.engine.blocks import Data, prepare
+from factorloom.studies.engine.data import Data, Views, prepare
 from factorloom.studies.engine.least_squares import Regression
-from factorloom.studies.engine.views import Views
 from factorloom.studies.engine.working import Entries, WorkingValues
 from factorloom.studies.outliers import Cells, find_outliers
-from factorloom.studies.samples import Samples
-from factorloom.studies.scales import TOO_SPARSE, too_sparse
+from factorloom.studies.samples import Assays, Samples
+from factorloom.studies.scales import TOO_SPARSE, count_precision, too_sparse
 
 NO_CELLS = np.empty(0, int), np.empty(0, int)
 

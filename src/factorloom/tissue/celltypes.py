@@ -1,5 +1,13 @@
 """Cell types that spill-over does not blur: finding them, and giving each cell its own.
 
+Type t has gene g in the share phi_tg = m_g u_tg, where m is the tissue's mean profile. Each ratio
+u has a gamma prior of mean 1 and shape a, so with n_tg of the type's N_t molecules
+
+    u_tg = (n_tg + a) / (N_t m_g + a).
+
+A rare gene thus stays near the tissue's mean, and an abundant one that the type lacks falls to 0.
+The shape a shrinks as the expected count N_t m_g grows, so that it gets there sooner.
+
 Each part p of a cell c is of one type, drawn from the cell's own mixture q_c:
 
     P(genes of c) = prod_p sum_t q_ct exp(S_pt),    S_pt = the sum of `log_evidence` over p.
@@ -13,13 +21,90 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.cluster.vq import vq
 
 from factorloom.compiling import compiled, vectorised
-from factorloom.tissue import profiles
 from factorloom.tissue.layout import Floats, Integers
-from factorloom.tissue.points import N_PARTS, Points, sum_by
+from factorloom.tissue.neighbours import N_PARTS, Points, sum_by
+
+PSEUDOCOUNT, LEAST_PSEUDOCOUNT, WELL_SEEN = 0.5, 0.01, 7.0
+# A type's neighbourhood holds this share of other molecules, which bounds one gene's evidence.
+STRAYS = 0.25
+# A marker is a gene with this many times its share in another type.
+MARKER_FOLD = 3
+# Types differ if markers make up this share of either. Pieces of one type, cut by their
+# nuclear share or by chance, have less: see `benchmarks/tissue_accuracy.py`.
+MARKER_SHARE = 0.05
+# Subtypes of one lineage have less than this, and different lineages more.
+RELATED = 0.25
+
+
+def enrichment(counts: Floats, mean: Floats, own: Floats | float = 0) -> Floats:
+    """(types, genes): u, after taking a molecule's `own` part out of the counts."""
+    return shrunk(counts - own, counts.sum(axis=1, keepdims=True) * mean).astype(np.float32)
+
+
+def shrunk(counts: Floats, expected: Floats) -> Floats:
+    pseudocount = LEAST_PSEUDOCOUNT + PSEUDOCOUNT / (1 + expected / WELL_SEEN) ** 2
+    return (np.maximum(counts, 0) + pseudocount) / (expected + pseudocount)
+
+
+def log_evidence(ratios: Floats) -> Floats:
+    """The log likelihood ratio that a molecule gives for the type around it."""
+    return np.log((1 - STRAYS) * ratios + STRAYS)
+
+
+def marker_shares(counts: Floats) -> Floats:
+    """(types, types): sum_g max(phi_sg - 3 phi_tg, 0), the excess of s's markers over t's.
+
+    Whether a gene counts is judged without the molecule that it is counted for, or noise in
+    a large panel would pass for markers.
+    """
+    totals = np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    # A gene counts if its share in s, less a standard error, is above that in t.
+    low, low_without = ((n - np.sqrt(n)) / totals for n in (counts, np.maximum(counts - 1, 0)))
+    high, high_without = (MARKER_FOLD * (n + 0.5) / totals for n in (counts, counts - 1))
+    observed = counts / totals
+    return np.array(
+        [
+            (low_without[s] > high) @ observed[s]
+            - MARKER_FOLD * (observed * (low[s] > high_without)).sum(axis=1)
+            for s in range(len(counts))
+        ]
+    )
+
+
+def distances(counts: Floats) -> Floats:
+    shares = marker_shares(counts)
+    return np.maximum(shares, shares.T)
+
+
+def alike(counts: Floats) -> NDArray[np.bool_]:
+    """(types, types): those that count as one, since spill-over between them cannot be seen."""
+    return (distances(counts) < MARKER_SHARE) | np.eye(len(counts), dtype=bool)
+
+
+def confused(counts: Floats, in_cores: Floats) -> NDArray[np.bool_]:
+    """(types, types): related types that claim much of the cores of each other's cells.
+
+    `in_cores` holds the molecules in each type's cores by their origin. Spill-over hardly reaches
+    there, so such types are two ends of one continuum.
+    """
+    claimed = in_cores / np.maximum(in_cores.sum(axis=1, keepdims=True), 1)
+    apart = distances(counts)
+    return (apart < RELATED) & (np.maximum(claimed, claimed.T) > apart / 2)
+
+
+def leading_markers(counts: Floats, mean: Floats, n_genes: int) -> Integers:
+    """(types, n_genes): the genes that add most to each type's divergence from the others' mean."""
+    shares = enrichment(counts, mean) * mean
+    others = (shares.sum(axis=0) - shares) / max(len(counts) - 1, 1)
+    return np.argsort(-shares * np.log(shares / (others + 1e-9)), axis=1, kind="stable")[
+        :, :n_genes
+    ]
+
 
 # Clustering starts from far more groups than there are types, as rare ones matter.
 MOST_CLUSTERS, CELLS_PER_CLUSTER, COMPONENTS = 64, 24, 24
@@ -65,7 +150,7 @@ def labelled_counts(points: Points, n_types: int, mean: Floats) -> Floats:
     labelled = (points.labels >= 0).take(points.cell)
     typed, shape = Typed(points.labels, labelled.astype(np.float32)), (n_types, len(mean))
     for _ in range(2):
-        ratios = profiles.ratios(type_counts(points, typed, shape), mean)
+        ratios = enrichment(type_counts(points, typed, shape), mean)
         typed = assign_types(points, ratios, np.full(n_types, 1 / n_types))
         typed = Typed(typed.types, typed.native * labelled)
     return type_counts(points, typed, shape)
@@ -89,7 +174,7 @@ def find_types(
         counts: Floats = prior + type_counts(points, typed, prior.shape)
         if len(counts) == 1:
             return counts
-        ratios = profiles.ratios(counts, mean)
+        ratios = enrichment(counts, mean)
         likelihoods = _likelihoods(points, ratios, _held_out(points, typed, counts, mean, pairs))
         frequencies = np.bincount(typed.types[:-1], minlength=len(counts)) + 1.0
         mixtures = _mix(likelihoods, sizes, frequencies / frequencies.sum())
@@ -155,7 +240,7 @@ def _held_out(
     others -= np.bincount(pairs, typed.native).take(pairs)
     total = points.spread(counts.sum(axis=1)[types] - points.by_cell(typed.native))
     expected = np.maximum(total, 0) * mean.astype(np.float32).take(points.gene)
-    evidence = profiles.log_evidence(profiles.shrunk(others.astype(np.float32), expected))
+    evidence = log_evidence(shrunk(others.astype(np.float32), expected))
     return types, sum_by(points.part, evidence, (len(types), N_PARTS))
 
 
@@ -164,7 +249,7 @@ def _likelihoods(
 ) -> Floats:
     """(cells, parts, types): exp(S), over its largest value in each part."""
     sums = np.zeros((len(points.labels), N_PARTS, len(ratios)), np.float32)
-    evidence = np.ascontiguousarray(profiles.log_evidence(ratios).T)
+    evidence = np.ascontiguousarray(log_evidence(ratios).T)
     _add_rows(evidence, points.gene, points.part, sums.reshape(-1, len(ratios)))
     if held_out is not None:
         sums[np.arange(len(sums)), :, held_out[0]] = held_out[1]
@@ -226,7 +311,7 @@ def _cross_validated(points: Points, counts: Floats, mean: Floats) -> Floats:
     """
     n_types, n_genes = counts.shape
     half = 2 * points.cell + ((points.x + points.y + points.gene) & 1)
-    evidence = profiles.log_evidence(profiles.ratios(counts, mean))
+    evidence = log_evidence(enrichment(counts, mean))
     sums = np.zeros((2 * len(points.labels), n_types), np.float32)
     _add_rows(np.ascontiguousarray(evidence.T), points.gene, half, sums)
     keys = sums.argmax(axis=1).take(half ^ 1) * n_genes + points.gene
@@ -237,10 +322,10 @@ def _merged(counts: Floats, whole: Floats, n_known: int) -> Floats:
     """Join the closest two types while their native molecules, or `whole` cells, lack markers."""
     both = np.array([counts, whole])
     while both.shape[1] > max(n_known, 1):
-        apart = np.min([profiles.distances(each) for each in both], axis=0)
+        apart = np.min([distances(each) for each in both], axis=0)
         apart[np.tril_indices(len(apart))] = apart[:, :n_known] = np.inf
         first, second = np.unravel_index(apart.argmin(), apart.shape)
-        if apart[first, second] >= profiles.MARKER_SHARE:
+        if apart[first, second] >= MARKER_SHARE:
             break
         both[:, first] += both[:, second]
         both = np.delete(both, second, axis=1)

@@ -1,21 +1,20 @@
 """From an input's molecules to a model of their spill-over, or the reason why there is none."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.results.spill import checksum
-from factorloom.streaming.held import Held
-from factorloom.tissue.celltypes import find_types, labelled_counts
-from factorloom.tissue.layout import Floats, Integers, lay_out
-from factorloom.tissue.learning import learn, starting_parameters
-from factorloom.tissue.model import Parameters
-from factorloom.tissue.neighbours import strip_height
-from factorloom.tissue.points import Points
-from factorloom.tissue.profiles import leading_markers
-from factorloom.tissue.tiles import Section, sample_tile, well_inside
+from factorloom.io.model_file import from_tree, to_tree
+from factorloom.io.stored_arrays import checksum
+from factorloom.streaming import Held
+from factorloom.tissue.celltypes import find_types, labelled_counts, leading_markers
+from factorloom.tissue.layout import Floats, Integers, Section, lay_out, sample_tile, well_inside
+from factorloom.tissue.model import FEATURES, LOGS, Parameters, learn, starting_parameters
+from factorloom.tissue.neighbours import Kernel, Points, strip_height
 
 # With fewer cells or genes, types are guesswork. So they are where most cells have few molecules,
 # unless most molecules are in cells that have enough.
@@ -237,3 +236,72 @@ def _notes(section: Section, parameters: Parameters) -> list[str]:
             "own, so each was cleaned without its neighbours. If so, add a column 'fov'."
         ]
     return []
+
+
+KIND = "Spillover"
+
+# From each key in the file, which never changes, to the attribute that holds it.
+RESULTS = {
+    "cells": "cells_",
+    "genes": "genes_",
+    "types": "types_",
+    "profiles": "profiles_",
+    "uncleaned_counts": "uncleaned_counts_",
+    "flows": "flows_",
+    "examples": "examples_",
+    "judged": "judged_",
+    "n_read": "n_read_",
+    "formats": "formats_",
+    "dropped": "dropped_",
+    "notes": "notes_",
+}
+CELL_COLUMNS = (
+    "sample", "type", "foreign_share", "molecules", "removed", "received", "cleaned", "x", "y",
+)  # fmt: skip
+SETTINGS = {"n_types": "n_types", "n_jobs": "n_jobs", "random_state": "random_state"}
+COUNTS = {"values": "data", "genes": "indices", "starts": "indptr"}
+_MODEL = {
+    "genes": "genes",
+    "types": "types",
+    "notes": "notes",
+    "judged": "judged",
+    "signature": "signature",
+    "labels": "labels",
+}
+_PARAMETERS = {
+    "counts": "counts",
+    "own_counts": "own",
+    "mean_profile": "mean",
+    "frequencies": "frequencies",
+    "alike": "alike",
+    "molecules": "molecules",
+}
+_KERNEL = {"radius": "radius", "depth_scale": "depth_scale"}
+
+
+def own_columns(cells: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """Models are passed on, and the rest of a table of cells may hold names and birth dates."""
+    own = cells.loc[:, cells.columns.isin(names)]
+    if isinstance(own["sample"].dtype, pd.CategoricalDtype):
+        own = own.assign(sample=own["sample"].cat.remove_unused_categories())
+    return own
+
+
+def model_to_tree(model: SectionModel) -> dict[str, Any]:
+    tree: dict[str, Any] = {**to_tree(model, _MODEL), "parameters": None}
+    if (parameters := model.parameters) is not None:
+        tree["parameters"] = to_tree(parameters, _PARAMETERS) | to_tree(parameters.kernel, _KERNEL)
+        named = zip([*FEATURES, *LOGS], parameters.coefficients, strict=True)
+        tree["parameters"]["coefficients"] = dict(named)
+    return tree
+
+
+def model_from_tree(tree: dict[str, Any]) -> SectionModel:
+    parameters = None
+    if (saved := tree["parameters"]) is not None:
+        parameters = Parameters(
+            coefficients=np.array([saved["coefficients"][name] for name in (*FEATURES, *LOGS)]),
+            kernel=Kernel(**from_tree(saved, _KERNEL)),
+            **from_tree(saved, _PARAMETERS),
+        )
+    return SectionModel(parameters=parameters, **from_tree(tree, _MODEL))

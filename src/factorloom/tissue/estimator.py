@@ -14,23 +14,18 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
+from factorloom.backend import open_backend
 from factorloom.errors import InputError, name_some
+from factorloom.io.model_file import fill, from_tree, open_model, read_tree, to_tree, write_model
 from factorloom.io.molecules.reader import read_molecules
-from factorloom.io.results.model_file import open_model, write_model
-from factorloom.io.results.schema import fill, from_tree, to_tree
-from factorloom.io.results.trees import read_tree
 from factorloom.io.studies.columns import find_columns
-from factorloom.io.tables.labels import encode_labels, normalise_labels
-from factorloom.io.tables.text import NO_LABEL
-from factorloom.randomness import seed_of
-from factorloom.streaming.backend import open_backend
-from factorloom.streaming.held import Held, hold
-from factorloom.threads import helper_threads
-from factorloom.tissue import saving
+from factorloom.labels import NO_LABEL, encode_labels, normalise_labels
+from factorloom.parallel import helper_threads, seed_of
+from factorloom.streaming import Held, hold
+from factorloom.tissue import cleaning
 from factorloom.tissue.cleaning import MOST_TYPES, SectionModel, model_section
-from factorloom.tissue.native import given_table
-from factorloom.tissue.results import Judged, summarise
-from factorloom.tissue.writing import write_molecules
+from factorloom.tissue.origins import given_table
+from factorloom.tissue.results import Judged, summarise, write_molecules
 
 Place = str | PathLike[str]
 
@@ -168,24 +163,26 @@ class Spillover(BaseEstimator):
         """Write the model to one HDF5 file. An earlier file is replaced only by a whole one."""
         check_is_fitted(self)
         labelled = self._model.labels is not None
-        cells = saving.own_columns(self.cells_, [*saving.CELL_COLUMNS, *["cleaned_as"] * labelled])
+        cells = cleaning.own_columns(
+            self.cells_, [*cleaning.CELL_COLUMNS, *["cleaned_as"] * labelled]
+        )
         tree = {
-            "settings": to_tree(self, saving.SETTINGS),
-            "results": to_tree(self, saving.RESULTS) | {"cells": cells},
-            "counts": to_tree(self.count_matrix_, saving.COUNTS),
-            "spillover": saving.model_to_tree(self._model),
+            "settings": to_tree(self, cleaning.SETTINGS),
+            "results": to_tree(self, cleaning.RESULTS) | {"cells": cells},
+            "counts": to_tree(self.count_matrix_, cleaning.COUNTS),
+            "spillover": cleaning.model_to_tree(self._model),
         }
-        write_model(path, saving.KIND, tree)
+        write_model(path, cleaning.KIND, tree)
 
     @classmethod
     def load(cls, path: Place) -> "Spillover":
-        with open_model(path, saving.KIND) as root:
+        with open_model(path, cleaning.KIND) as root:
             tree = read_tree(root)
-            model = cls(**from_tree(tree["settings"], saving.SETTINGS))
-            fill(model, tree["results"], saving.RESULTS)
-            arrays = tuple(from_tree(tree["counts"], saving.COUNTS).values())
+            model = cls(**from_tree(tree["settings"], cleaning.SETTINGS))
+            fill(model, tree["results"], cleaning.RESULTS)
+            arrays = tuple(from_tree(tree["counts"], cleaning.COUNTS).values())
             model.count_matrix_ = sparse.csr_array(arrays, (len(model.cells_), len(model.genes_)))
-            model._model = saving.model_from_tree(tree["spillover"])
+            model._model = cleaning.model_from_tree(tree["spillover"])
         return model
 
     def _wanted_types(self) -> int | None:

@@ -1,25 +1,23 @@
 """The pass over a section's tiles: each molecule's origin, or a draw of the native ones."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from factorloom.randomness import uniform_of
-from factorloom.streaming.checkpoints import Checkpoints
-from factorloom.streaming.held import shape_checksums
-from factorloom.streaming.tasks import run_tasks
+from factorloom.backend import Backend, Checkpoints, run_tasks
+from factorloom.io.molecules.reader import Molecules
+from factorloom.parallel import uniform_of
+from factorloom.streaming import Held, hold, shape_checksums
 from factorloom.tissue.celltypes import assign_types
-from factorloom.tissue.cleaning import removes
-from factorloom.tissue.layout import Floats, Integers
-from factorloom.tissue.learning import CHUNK
-from factorloom.tissue.model import Neighbourhoods, Parameters, Posterior
-from factorloom.tissue.neighbours import nearest_cells
-from factorloom.tissue.points import Points
-from factorloom.tissue.tiles import Section, Tile, cut_tiles
+from factorloom.tissue.cleaning import SectionModel, model_section, removes
+from factorloom.tissue.layout import Floats, Integers, Section, Tile, cut_tiles
+from factorloom.tissue.model import CHUNK, Neighbourhoods, Parameters, Posterior
+from factorloom.tissue.neighbours import Points, nearest_cells
 
 Result = TypeVar("Result")
 
@@ -156,3 +154,66 @@ def _draw(seed: int, tile: Tile, parameters: Parameters, judged: _Judged) -> Dra
         keys = keys * np.uint64(0x9E3779B97F4A7C15) + column[queries].view(np.uint32)
     removed = (uniform_of(keys, seed) >= judged.native) & (points.cell[queries] < points.n_cells)
     return Draw(points.row[queries[removed]], judged.cells)
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    held: Held
+    cells: pd.DataFrame  # a row for each of `held.cells`
+    n_removed: int = 0
+    notes: list[str] = field(default_factory=list)
+    model: SectionModel | None = None
+    types: pd.DataFrame | None = None
+    foreign_share: Floats | None = None  # by cell
+
+
+def read_whole(source: Molecules, backend: Backend, dimensions: int = 3) -> Cleaned:
+    """The molecules as they are."""
+    held = hold(source, backend, z=dimensions == 3)
+    return Cleaned(held, given_table(held))
+
+
+def read_native(
+    source: Molecules,
+    backend: Backend,
+    seed: int,
+    saved: SectionModel | None = None,
+    n_types: int | None = None,
+) -> Cleaned:
+    """A draw of the native molecules, by the `saved` model's types or by those found here."""
+    held = hold(source, backend, unassigned=True)
+    model, section = model_section(held, seed, n_types=n_types, saved=saved, types_wanted=False)
+    if section is None or model.parameters is None or len(model.types) == 1:
+        return Cleaned(held, given_table(held), 0, model.notes, model)
+    kept, cells = np.ones(held.lengths.sum(), bool), []
+    for draw in draw_native(section, model.parameters, seed):
+        kept[draw.removed] = False
+        cells.append(draw.cells)
+    n_removed, notes = len(kept) - np.count_nonzero(kept), model.notes
+    if removes(model.parameters, section):
+        notes = [
+            f"Spill-over between {len(model.types)} cell types was removed first: "
+            f"{n_removed / held.by_cell.sum():.1%} of the molecules in cells.",
+            *notes,
+        ]
+    types, foreign_share = gather_cells(cells, len(held.cells))
+    table, labelled = given_table(held), model.named(types)["type"]
+    found = pd.DataFrame({"type": labelled, "foreign_share": foreign_share}, table.index)
+    # The user's own columns keep their names, so that a filter on them means what it did.
+    table = table.assign(**{f"{n}_found" if n in table else n: found[n].array for n in found})
+    described = model.describe(found["type"], found["foreign_share"])
+    return Cleaned(
+        held.keeping(kept), table, int(n_removed), notes, model, described, foreign_share
+    )
+
+
+def given_table(held: Held) -> pd.DataFrame:
+    return held.source.cell_table.iloc[held.cells].rename_axis("cell")
+
+
+def gather_cells(parts: Iterable[Cells], n_cells: int) -> tuple[Integers, Floats]:
+    """All cells' types and foreign shares, from those of the tiles."""
+    types, foreign_share = np.full(n_cells, -1), np.full(n_cells, np.nan)
+    for part in parts:
+        types[part.numbers], foreign_share[part.numbers] = part.types, part.foreign_share
+    return types, foreign_share

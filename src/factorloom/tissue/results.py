@@ -3,20 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from os import PathLike
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 from scipy import sparse
 
 from factorloom.compiling import compiled
-from factorloom.streaming.held import Batch, Held
-from factorloom.streaming.shelf import map_arrays
+from factorloom.io.output import replacing
+from factorloom.labels import TEXT
+from factorloom.streaming import Batch, Held, map_arrays
 from factorloom.tissue.cleaning import SectionModel
-from factorloom.tissue.layout import UNIT, Floats, Integers
-from factorloom.tissue.native import gather_cells, given_table
-from factorloom.tissue.origins import find_origins
-from factorloom.tissue.tiles import Section
+from factorloom.tissue.layout import UNIT, Floats, Integers, Section
+from factorloom.tissue.origins import find_origins, gather_cells, given_table
 
 AMBIENT = "ambient or false"
 # The window of molecules that the report draws reaches this many cell radii from its middle.
@@ -219,3 +221,50 @@ def _list_genes(holder: Any, source: Any, gene: Any, cursor: Any, listed: Any) -
         if holder[row] >= 0 and source[row] >= 0:
             listed[cursor[source[row]]] = gene[row]
             cursor[source[row]] += 1
+
+
+def write_molecules(judged: Judged, path: str | PathLike[str]) -> None:
+    """In the input's order, a batch at a time."""
+    held, (fields, field_of_cell) = judged.held, judged.held.source.fields
+    samples = fields["sample"].where(fields["sample"] != "", fields["input"])
+    sample_of_field, sample_names = pd.factorize(samples)
+    sample_of_code = sample_of_field[np.append(field_of_cell, np.arange(len(fields))[::-1])]
+    genes, cells, types, names = (
+        pa.array(np.asarray(labels, object), TEXT)
+        for labels in (held.source.gene_names, held.cell_names, judged.model.types, sample_names)
+    )
+    axes = [axis for axis in "xyz" if axis in held.batches[0]]
+    precision = np.result_type(*{batch[axis].dtype for batch in held.batches for axis in axes})
+    tables = (
+        pa.table(
+            {
+                "row": np.asarray(batch["row"]),
+                **{axis: np.asarray(batch[axis], precision) for axis in axes},
+                "gene": _labelled(np.asarray(batch["gene"]), genes),
+                "sample": _labelled(sample_of_code.take(batch["cell"]), names),
+                "segmented_cell": _labelled(batch["holder"], cells),
+                "native": batch["native"],
+                "type": _labelled(batch["type"], types),
+                "cell": _labelled(batch["source"], cells),
+            }
+        )
+        for batch in judged.batches()
+    )
+    first = next(tables)
+    labels = [field.name for field in first.schema if pa.types.is_dictionary(field.type)]
+    options = {"use_dictionary": labels, "column_encoding": {"row": "DELTA_BINARY_PACKED"}}
+    with (
+        replacing(path) as partial,
+        pq.ParquetWriter(partial, first.schema, write_statistics=axes, **options) as writer,
+    ):
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _labelled(codes: Integers, labels: pa.Array) -> pa.DictionaryArray:
+    """With only the labels in use, or each batch would repeat the names of a million cells."""
+    used = np.zeros(len(labels) + 1, bool)
+    used[codes] = True
+    indices = pa.array((used.cumsum(dtype=np.int32) - 1).take(codes), mask=codes < 0)
+    return pa.DictionaryArray.from_arrays(indices, labels.filter(pa.array(used[:-1])), safe=False)

@@ -11,7 +11,7 @@ from scipy.spatial import KDTree
 from scipy.special import ndtri
 
 from factorloom.errors import InputError
-from factorloom.randomness import uniform_of
+from factorloom.parallel import uniform_of
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -1,12 +1,15 @@
 """Turning the molecules of some cells into a block, the unit of all fitting."""
 
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.spatial import KDTree
 
-from factorloom.cells.geometry import profiles
+from factorloom.cells.geometry import extent
 from factorloom.cells.geometry.extent import (
     Boxes,
     Extents,
@@ -15,13 +18,80 @@ from factorloom.cells.geometry.extent import (
     enclose,
     hull_gap,
 )
-from factorloom.cells.geometry.hulls import carve_bays, convex_hulls
-from factorloom.cells.geometry.packing import drop_repeats, pack
-from factorloom.cells.geometry.points import CellPoints
-from factorloom.cells.passes import kernel
-from factorloom.cells.passes.arrays import Array, Floats
-from factorloom.cells.passes.keys import PADDING, Keys, genes_of
+from factorloom.cells.geometry.hulls import CellPoints, carve_bays, convex_hulls
+from factorloom.cells.kernels import cpu
+from factorloom.cells.kernels.arrays import Array, Floats
+from factorloom.cells.kernels.molecule import (
+    DEPTH_STEPS,
+    GENE_SHIFT,
+    PADDING,
+    PLANE_STEPS,
+    X_SHIFT,
+    Y_SHIFT,
+    Keys,
+    genes_of,
+)
+from factorloom.compiling import compiled
+from factorloom.errors import InputError
 from factorloom.polygons import Polygons, from_shapes
+
+
+def pack(points: CellPoints, boxes: Boxes, keys: Keys, occupied: Any) -> None:
+    """Fill each cell's row of `keys`, and mark the grid node nearest to each molecule."""
+    frames = np.column_stack([boxes.corner, boxes.axis, boxes.sides, boxes.floor, boxes.height])
+    z = np.empty(0) if points.z is None else points.z
+    _pack(points.x, points.y, z, points.gene, points.starts, frames, keys, occupied)
+
+
+@compiled
+def _pack(
+    x: Any, y: Any, z: Any, gene: Any, starts: Any, frames: Any, keys: Any, occupied: Any
+) -> None:
+    last_row, last_column = occupied.shape[1] - 1, occupied.shape[2] - 1
+    for cell in range(len(frames)):
+        x0, y0, cos, sin = frames[cell, 0], frames[cell, 1], frames[cell, 2], frames[cell, 3]
+        per_length, per_width = PLANE_STEPS / frames[cell, 4], PLANE_STEPS / frames[cell, 5]
+        floor, per_height = frames[cell, 6], (DEPTH_STEPS - 1) / frames[cell, 7]
+        for slot in range(starts[cell + 1] - starts[cell]):
+            row = np.uint64(starts[cell] + slot)
+            dx, dy = x[row] - x0, y[row] - y0
+            across = int((dx * cos + dy * sin) * per_length + 0.5)
+            down = int((dy * cos - dx * sin) * per_width + 0.5)
+            deep = int((z[row] - floor) * per_height + 0.5) if len(z) else 0
+            keys[cell, slot] = (
+                (np.int64(gene[row]) << GENE_SHIFT) | (across << X_SHIFT) | (down << Y_SHIFT) | deep
+            )
+            node_row = np.uint64((down * last_row + PLANE_STEPS // 2) // PLANE_STEPS)
+            node_column = np.uint64((across * last_column + PLANE_STEPS // 2) // PLANE_STEPS)
+            occupied[cell, node_row, node_column] = True
+
+
+@compiled
+def drop_repeats(keys: Any, counts: Any, radii: Any) -> None:
+    """Keep one of each gene's detections within `radii` (cells, 2), as fractions of the sides."""
+    mask = PLANE_STEPS - 1
+    for cell in range(len(counts)):
+        x_radius, y_radius = radii[cell, 0] * PLANE_STEPS, radii[cell, 1] * PLANE_STEPS
+        if x_radius == 0:
+            continue
+        kept = 0
+        for slot in range(counts[cell]):
+            key, repeated = np.int64(keys[cell, slot]), False
+            for earlier in range(kept - 1, -1, -1):
+                other = np.int64(keys[cell, earlier])
+                dx = (((key >> X_SHIFT) & mask) - ((other >> X_SHIFT) & mask)) / x_radius
+                if key >> GENE_SHIFT != other >> GENE_SHIFT or dx > 1:
+                    break
+                dy = (((key >> Y_SHIFT) & mask) - ((other >> Y_SHIFT) & mask)) / y_radius
+                if dx * dx + dy * dy <= 1:
+                    repeated = True
+                    break
+            keys[cell, slot] = PADDING
+            if not repeated:
+                keys[cell, kept] = key
+                kept += 1
+        counts[cell] = kept
+
 
 DEPTH_NODES = 5
 # An empty disc is a bay, and no part of the cell, where half of it should hold this many molecules.
@@ -161,7 +231,7 @@ def _lay_out(
 def _outside(keys: Keys, counts: NDArray[Any], distance: Floats) -> tuple[Floats, Floats]:
     """The share of each cell's molecules that lie outside it, and their mean distance."""
     n_cells, rows, columns = distance.shape
-    inside = kernel.interpolate(keys, counts, (1, rows, columns), distance.reshape(n_cells, 1, -1))
+    inside = cpu.interpolate(keys, counts, (1, rows, columns), distance.reshape(n_cells, 1, -1))
     beyond = np.maximum(-inside[..., 0], 0)
     n_outside = np.count_nonzero(beyond, axis=1)
     return (n_outside + 0.5) / (counts + 1), (beyond.sum(axis=1) + 0.01) / (n_outside + 1)
@@ -199,5 +269,98 @@ def _places(points: CellPoints, extents: Extents, shape: Shape) -> Floats:
         gap = from_flags * hull_gap(hulls, flagged.counts) / extents.boxes.size
         nuclei = hulls.where(from_flags, nuclei)
     to_nucleus = distance_grids(nuclei, extents.boxes, shape) + gap[:, None, None]
-    place = profiles.places(extents.distance.astype(np.float32), to_nucleus)
+    place = extent.places(extents.distance.astype(np.float32), to_nucleus)
     return place.astype(np.float16).astype(np.float32)
+
+
+SURVEYED_MOLECULES, QUERIED_MOLECULES = 12_000, 4_000
+# A molecule's nearest neighbours may be itself again; the later ones show what chance gives.
+NEAR, FAR = 6, 12
+LEAST_REPEATED = 0.02
+MOST_PLANES = 200
+
+_Cell = tuple[CellPoints, slice]
+
+
+def survey(blocks: Sequence[CellPoints], counted: Collection[int] = ()) -> Geometry:
+    """In the `counted` samples, molecules at one place are a row's count and no repeats."""
+    by_sample: dict[int, list[_Cell]] = defaultdict(list)
+    # Cells are taken from each block in turn, so that the first few are of all sizes.
+    for cell in range(max(len(points.cells) for points in blocks)):
+        for points in blocks[::-1]:
+            if cell < len(points.cells):
+                rows = slice(points.starts[cell], points.starts[cell + 1])
+                by_sample[int(points.samples[cell])].append((points, rows))
+    flat = [cells for cells in by_sample.values() if all(map(_is_flat, cells))]
+    # A sample of a few cells may lie in one plane by chance.
+    if len(flat) == len(by_sample) or any(len(cells) >= 5 for cells in flat):
+        raise InputError(
+            "A fit in 3 dimensions needs z to vary within cells, and in "
+            f"{'this input' if len(flat) == len(by_sample) else 'some samples'} it is constant. "
+            "Fit with dimensions=2."
+        )
+    detected = {name: cells for name, cells in by_sample.items() if name not in counted}
+    return Geometry(
+        {name: radius for name, cells in detected.items() if (radius := _repeat_radius(cells))},
+        {name: step for name, cells in by_sample.items() if (step := _plane_spacing(cells))},
+    )
+
+
+def _is_flat(cell: _Cell) -> bool:
+    points, rows = cell
+    return points.z is not None and not np.ptp(points.z[rows])
+
+
+def _plane_spacing(sample: Sequence[_Cell]) -> float:
+    """The distance between imaging planes, or 0 if z is continuous or not used."""
+    depths = np.concatenate([[], *(own.z[rows] for own, rows in sample if own.z is not None)])
+    levels = np.unique(depths)
+    if len(levels) < 2 or len(levels) > min(MOST_PLANES, len(depths) / 10):
+        return 0.0
+    return float(np.median(np.diff(levels)))
+
+
+def _repeat_radius(sample: Sequence[_Cell]) -> float:
+    """The distance within which one molecule is detected again, or 0 if none is.
+
+    In any smooth pattern a molecule shares its gene with its nearest neighbour about as often
+    as with its tenth. Repeated detections show as an excess among the very nearest.
+    """
+    cells = _cells(sample)
+    if not cells:
+        return 0.0
+    stride = max(sum(len(gene) for _, gene in cells) // QUERIED_MOLECULES, 1)
+    distances, alike, random = [], [], np.random.default_rng(0)
+    for places, gene in cells:
+        # Coordinates in whole pixels tie, and a tie must not favour the molecule or its gene.
+        places = places + random.normal(0, 1e-7 * np.ptp(places, axis=0).max(), places.shape)
+        tree = KDTree(places, balanced_tree=False)
+        distance, neighbour = tree.query(places[::stride], k=FAR + 1)
+        distances.append(distance[:, 1 : NEAR + 1])
+        alike.append(gene[neighbour[:, 1:]] == gene[::stride, None])
+    same = np.vstack(alike)
+    excess = same[:, :NEAR] - same[:, NEAR + 2 :].mean(axis=1, keepdims=True)
+    nearest = excess[:, 0] - excess[:, NEAR // 2 :].mean(axis=1)
+    if nearest.mean() < max(LEAST_REPEATED, 4 * nearest.std() / np.sqrt(len(nearest))):
+        return 0.0
+    distance = np.vstack(distances).ravel()
+    order = np.argsort(distance, kind="stable")
+    # The radius ends where fewer than half of the same-gene pairs are more than chance gives.
+    gain = np.cumsum((2 * excess - same[:, :NEAR]).ravel()[order])
+    # The margin takes in twins that all lie one fixed step apart.
+    return float(max(1.02 * distance[order[gain.argmax()]], 1e-3 * np.median(distance)))
+
+
+def _cells(sample: Sequence[_Cell]) -> list[tuple[Floats, NDArray[np.uint16]]]:
+    """The positions and genes of the first cells, in an order that the input's does not change."""
+    found: list[tuple[Floats, NDArray[np.uint16]]] = []
+    n_molecules = 0
+    for points, rows in sample:
+        x, y, gene = points.x[rows], points.y[rows], points.gene[rows]
+        if len(gene) > FAR:
+            order = np.lexsort((gene, y, x))
+            found.append((np.column_stack([x, y])[order], gene[order]))
+            n_molecules += len(gene)
+        if n_molecules >= SURVEYED_MOLECULES:
+            break
+    return found

@@ -10,7 +10,7 @@ import shapely
 from factorloom.compiling import compiler
 from factorloom.errors import InputError
 from factorloom.io.molecules.outlines import Outlines
-from factorloom.io.molecules.packing import in_turns, unpack
+from factorloom.polygons import in_turns, unpack
 
 OUTSIDE, IN_SEVERAL = -1, -2
 # In tissue, under half of all molecules may lie in cells, but they lie more densely there.

@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import stores, vendors
+from factorloom.io.molecules import spatialdata, vendors
 from factorloom.io.molecules.columns import Batch, as_table, read_batches
 from factorloom.io.molecules.outlines import Outlines, vendor_outlines
-from factorloom.io.tables.files import Table, open_table, parquet_parts, reading
+from factorloom.io.tables import Table, open_table, parquet_parts, reading
 
 Chosen = Mapping[str, str | None]
 _SUFFIXES = r"(?i)(\.(csv|tsv|txt|parquet|xls\w?|gz|bz2|zst|xz|zip))+$"
@@ -35,7 +35,7 @@ class Source:
     path: Path | None = None
     named_by_user: bool = False
     in_store: bool = False
-    store: stores.Points | None = None  # unless the user chose other cells than the store's
+    store: spatialdata.Points | None = None  # unless the user chose other cells than the store's
     chosen: Chosen = field(default_factory=dict)  # the columns that the user named
     genes: tuple[str, ...] = ()  # each table's, where no column has them
     notes: tuple[str, ...] = ()
@@ -79,15 +79,15 @@ class Source:
 
 def find_sources(given: Any, chosen: Chosen, encoding: str | None = None) -> list[Source]:
     """Look at names and first rows only. A folder may hold several samples."""
-    if stores.is_spatialdata(given):
-        return [_from_points("sample", stores.object_points(given), chosen)]
+    if spatialdata.is_spatialdata(given):
+        return [_from_points("sample", spatialdata.object_points(given), chosen)]
     if not isinstance(given, str | PathLike):
-        keys = stores.column_keys(getattr(given, "attrs", {}))
+        keys = spatialdata.column_keys(getattr(given, "attrs", {}))
         return [_describe("sample", [as_table(given)], chosen, keys)]
     path = Path(given).expanduser().absolute()
     with reading(path.name):
-        if path.is_dir() and (store := stores.store_of(path)):
-            return [_from_points(store.stem, stores.store_points(store, path), chosen, path)]
+        if path.is_dir() and (store := spatialdata.store_of(path)):
+            return [_from_points(store.stem, spatialdata.store_points(store, path), chosen, path)]
         files = _vendor_files(path) if path.is_dir() else [path]
         files = files or ([path] if parquet_parts(path) else [])
         folders = [] if files else sorted(filter(Path.is_dir, path.iterdir()))
@@ -227,7 +227,7 @@ def _from_file(path: Path, chosen: Chosen, encoding: str | None, in_folder: bool
     return _describe(name, [table], chosen, path=path, outlines=outlines)
 
 
-def _from_points(name: str, points: stores.Points, chosen: Chosen, path: Any = None) -> Source:
+def _from_points(name: str, points: spatialdata.Points, chosen: Chosen, path: Any = None) -> Source:
     details = {"path": path, "outlines": points.outlines, "in_store": True, "store": points}
     return _describe(name, points.tables, chosen, points.keys, **details)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.tables.text import NO_LABEL
+from factorloom.labels import NO_LABEL
 
 # For each role, the names that its column may have, best first.
 Roles = Mapping[str, str]

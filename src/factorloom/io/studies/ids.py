@@ -1,19 +1,20 @@
-"""Sample ids: which column holds them, and when two are the same."""
+"""Sample ids, and the other columns that are no features."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from factorloom.io.numbers import without_thousands_marks
 from factorloom.io.studies import columns
-from factorloom.io.studies.columns import names_within, plain_name
-from factorloom.io.tables.loaded import LoadedTable
-from factorloom.io.tables.numbers import without_thousands_marks
-from factorloom.io.tables.text import tidy_labels
+from factorloom.io.studies.columns import SAMPLE_FACT, SAMPLE_ID, names_within, plain_name
+from factorloom.io.studies.table import LoadedTable
+from factorloom.labels import tidy_labels
 
 _AROUND_A_NAME = re.compile(r"^.*[/\\]|(\.[A-Za-z]\w*)+$")
 
@@ -125,3 +126,57 @@ def find_id_column(table: LoadedTable, taken: Sequence[str] = ()) -> int | None:
     numbered = len(ids) >= 10 and ids.is_unique and ids.str.isdecimal().all()
     fractions = (last > np.floor(last)).any(axis=0).sum() >= 3
     return 0 if numbered and fractions and not columns.SAMPLE_FACT.fullmatch(free[0]) else None
+
+
+# Up to here, commands print every feature's name, and a mistake among them is seen.
+MOST_LISTED = 60
+_DOUBTFUL = re.compile(r"bmi|weight|height|y|\w*(time|score|risk|outcome|response|date|_size)\w*")
+_SYMBOL = re.compile(r"[A-Z]|Os")  # yttrium and osmium, not an outcome and overall survival
+
+
+def screen(X: pd.DataFrame) -> tuple[list[str], list[str]]:
+    """Columns that are plainly no features, and those that may not be.
+
+    A name that is merely unlike the others sets nothing aside: XIST and glucose are features.
+    """
+    names = X.columns.tolist()
+    keys = dict(zip(names, map(plain_name, names), strict=True))
+    facts = {n for n in names if SAMPLE_FACT.fullmatch(keys[n]) or SAMPLE_ID.fullmatch(keys[n])}
+    doubtful = {name for name in names if _DOUBTFUL.fullmatch(keys[name])}
+    # Where most columns are named so, that is how this table names its features.
+    facts, doubtful = (own if len(own) < 0.8 * len(names) else set() for own in (facts, doubtful))
+    facts = {name for name in facts if not _SYMBOL.fullmatch(name)}
+    facts |= {name for name in names if name.startswith("__")}  # the totals of HTSeq
+    values = X.to_numpy()[:: max(1, len(X) // 200)]
+    whole = set(X.columns[~(values > np.floor(values)).any(axis=0)]) - facts
+    whole = whole if 2 * len(whole) < len(names) - len(facts) else set()
+    highest = np.quantile(np.fmax.reduce(values, axis=0, initial=0), 0.9, method="lower")
+    large = set(X.columns[2 * (values > 3 * highest).sum(axis=0) > len(values)])
+    odd = whole | facts | doubtful | (large if len(names) >= 10 else set())
+    words = {name for name in names if re.search("[a-z]{3}(?<!orf)", name)}  # relapse among TP53
+    odd |= words if 20 * len(words) <= len(names) else set()
+    for end in (names, names[::-1]):  # facts about samples mostly stand at either end
+        for name in takewhile(lambda name: name in odd or _counts_rows(X[name]), end):
+            distinct = X[name].nunique()
+            if (name in whole and distinct == 2) or _counts_rows(X[name]):
+                facts.add(name)
+            elif distinct > 1:
+                doubtful.add(name)
+    doubtful |= {name for name in whole if len(whole) <= 5 and X[name].nunique() > 1}
+    # Whatever stands among the leading facts is probably one too.
+    leading = names[: min(len(names) // 3, 30)]
+    doubtful.update(leading[: max((at for at, n in enumerate(leading) if n in facts), default=0)])
+    doubtful = doubtful.union(outside_the_series(names)) - facts
+    return [name for name in names if name in facts], [name for name in names if name in doubtful]
+
+
+def outside_the_series(names: Sequence[str]) -> list[str]:
+    """A few other names among x1, x2, x3 and so on."""
+    alike = stems(names)
+    lone = np.flatnonzero(~alike.duplicated(keep=False))
+    are_few = len(lone) <= min(5, len(names) / 5) and alike.nunique() <= len(lone) + 2
+    return [names[at] for at in lone.tolist()] if are_few else []
+
+
+def _counts_rows(values: pd.Series) -> bool:
+    return len(values) >= 10 and bool((values.diff().iloc[1:] == 1).all())

@@ -9,10 +9,10 @@ import pandas as pd
 import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
+from factorloom.io.numbers import judge_numbers
 from factorloom.io.studies.columns import refuse_repeats
-from factorloom.io.tables.files import open_table
-from factorloom.io.tables.loaded import LoadedTable
-from factorloom.io.tables.numbers import judge_numbers
+from factorloom.io.studies.table import LoadedTable
+from factorloom.io.tables import open_table
 
 Limits: TypeAlias = float | Mapping[Any, float] | pd.Series | str | PathLike[str] | None
 _JUST_UNDER = 1e-3  # as a share of the value, and wide enough to outlast a logarithm and rounding

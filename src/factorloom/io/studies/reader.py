@@ -14,13 +14,22 @@ from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
 from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
 from factorloom.io.studies.files import load_sheet, load_studies
-from factorloom.io.studies.joining import Joined, add_sheet, as_text, respell, split, stack
+from factorloom.io.studies.ids import screen
+from factorloom.io.studies.joining import (
+    Joined,
+    add_sheet,
+    are_assays,
+    as_text,
+    name_as_fitted,
+    respell,
+    side_by_side,
+    split,
+    stack,
+    views_by_prefix,
+)
 from factorloom.io.studies.limits import Limits, censor, declared_limits
-from factorloom.io.studies.options import Orientation, Reading
-from factorloom.io.studies.orientation import find_samples
-from factorloom.io.studies.screening import screen
-from factorloom.io.studies.sheet import upright
-from factorloom.io.studies.views import are_assays, name_as_fitted, side_by_side, views_by_prefix
+from factorloom.io.studies.orientation import find_samples, upright
+from factorloom.io.studies.table import Orientation, Reading
 
 Names = str | Iterable[str]
 

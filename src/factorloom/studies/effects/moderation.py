@@ -1,4 +1,4 @@
-"""Variances moderated across features (Smyth, 2004).
+"""Variances moderated across features (Smyth, 2004), and false discovery rates.
 
 The prior is a scaled inverse chi-square with d0 degrees of freedom, fitted by the moments of the
 log variances:
@@ -7,6 +7,7 @@ log variances:
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 from scipy.special import digamma, zeta
 
@@ -58,3 +59,12 @@ def _prior(
     excess = np.clip(max(spread - zeta(2, halves) @ tally / count, 0) + spread / count, 2e-3, 1e4)
     half = brentq(lambda x: 1 / zeta(2, x) - 1 / excess, 1e-3, 2e3, rtol=1e-6)
     return np.exp(trend + digamma(half) - np.log(half)), 2 * half
+
+
+def benjamini_hochberg(p_values: ArrayLike) -> np.ndarray:
+    """The q-value of each p-value in a vector. A missing one stays missing and is no test."""
+    q_values = np.array(p_values, dtype=float)
+    order = np.argsort(q_values)[: np.count_nonzero(~np.isnan(q_values))]
+    ratios = q_values[order] * len(order) / np.arange(1, len(order) + 1)
+    q_values[order] = np.minimum.accumulate(ratios[::-1])[::-1]
+    return q_values

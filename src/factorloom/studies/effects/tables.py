@@ -9,10 +9,14 @@ import pandas as pd
 
 from factorloom.errors import name_some
 from factorloom.studies.effects.confounding import Adjusted, adjust
-from factorloom.studies.effects.hypotheses import Hypotheses
-from factorloom.studies.effects.observations import Observations
-from factorloom.studies.effects.regression import Estimates, Regression
-from factorloom.studies.effects.statistics import Tests, joint_tests, q_values
+from factorloom.studies.effects.observations import Hypotheses, Observations
+from factorloom.studies.effects.regression import (
+    Estimates,
+    Regression,
+    Tests,
+    joint_tests,
+    q_values,
+)
 
 EFFECT_COLUMNS = ["effect", "standard_error", "p_value", "q_value"]
 EFFECT_COLUMNS += [f"marginal_{name}" for name in EFFECT_COLUMNS]

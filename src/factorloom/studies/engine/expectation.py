@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from factorloom.studies.engine.blocks import Block
+from factorloom.studies.engine.data import Block
 from factorloom.studies.engine.least_squares import invert_each, row_chunks, times
 
 

@@ -6,13 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from factorloom.studies.engine.fitting import Fit, ascend, tolerance
-from factorloom.studies.engine.inference import Inference, Pass
-from factorloom.studies.engine.rotation import sparsest_mixture, varimax
+from factorloom.studies.engine.inference import Inference, Pass, decorrelate
 from factorloom.studies.engine.sharing import Sharing
-from factorloom.studies.engine.spectrum import FEW_FEATURES
-from factorloom.studies.engine.start import propose
+from factorloom.studies.engine.start import FEW_FEATURES, propose, sparsest_mixture, varimax
 from factorloom.studies.engine.state import Columns, Ranks, State
-from factorloom.studies.engine.sweep import decorrelate
 from factorloom.studies.engine.working import MOST_REFRESHES
 
 # A change to the columns: from a fit, the states to try in its place.

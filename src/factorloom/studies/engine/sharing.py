@@ -7,9 +7,15 @@ import numpy as np
 
 from factorloom.studies.engine.fitting import Fit
 from factorloom.studies.engine.inference import Inference
-from factorloom.studies.engine.rotation import joint_diagonaliser, reflect_onto
-from factorloom.studies.engine.state import MOST_DEPARTURE, SHARED, Columns, Ranks, State
-from factorloom.studies.engine.strengths import FEWEST_FOR_STRENGTH
+from factorloom.studies.engine.start import joint_diagonaliser, reflect_onto
+from factorloom.studies.engine.state import (
+    FEWEST_FOR_STRENGTH,
+    MOST_DEPARTURE,
+    SHARED,
+    Columns,
+    Ranks,
+    State,
+)
 
 # A space holds a direction if it has this share of its squared length.
 HELD = 0.4

@@ -17,12 +17,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from factorloom.studies.censoring import censored_moments
-from factorloom.studies.engine import noise as noise_prior
-from factorloom.studies.engine.blocks import Block, find_measured, prepare, with_residuals
+from factorloom.studies.engine import data as noise_prior
+from factorloom.studies.engine.data import Block, Views, find_measured, prepare, with_residuals
 from factorloom.studies.engine.expectation import FactorPosterior
 from factorloom.studies.engine.least_squares import row_chunks
 from factorloom.studies.engine.state import Columns, State
-from factorloom.studies.engine.views import Views
 
 # Scoring converges if no entry's step is twice its distance, so steps are held to this multiple.
 LONGEST_STEP = 1.5

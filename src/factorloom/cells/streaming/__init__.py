@@ -1,1 +1,0 @@
-"""Serving blocks from input of any size, and mapping over them on any backend."""

@@ -1,1 +1,0 @@
-"""Table files as people save them, to columns of numbers and labels."""

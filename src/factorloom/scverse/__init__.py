@@ -1,1 +1,0 @@
-"""Results filed in AnnData and SpatialData objects, as scanpy files its own."""

@@ -1,1 +1,0 @@
-"""Working through more molecules than memory holds: threads, files, checkpoints and Dask."""
