@@ -13,7 +13,6 @@ import psutil
 import pytest
 
 import factorloom as fl
-from factorloom.cli import study_results
 from factorloom.cli.app import main
 from factorloom.io.output import results_folder
 
@@ -136,9 +135,7 @@ def test_a_work_folder_serves_one_fit_at_a_time(tmp_path):
 def test_a_late_ctrl_c_says_what_was_kept_and_bars_nothing(table, tmp_path, monkeypatch, capsys):
     fit = "studies", "fit", table, "-o", tmp_path / "out"
     with monkeypatch.context() as patch:
-        patch.setattr(
-            study_results, "write_study_report", lambda *_, **__: signal.raise_signal(signal.SIGINT)
-        )
+        patch.setattr(fl, "write_study_report", lambda *_, **__: signal.raise_signal(signal.SIGINT))
         assert command(*fit) == 130
     [kept] = (tmp_path / "out").iterdir()
     message = capsys.readouterr().err

@@ -8,7 +8,7 @@ ROOT = Path(factorloom.__file__).parent
 LAYERS = [
     "errors progress compiling lanes parallel labels polygons",
     "io",
-    "backend streaming",
+    "cluster backend streaming",
     "studies",
     "tissue",
     "cells",

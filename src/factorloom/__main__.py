@@ -1,3 +1,3 @@
-from factorloom.cli.app import main
+from factorloom.cli.app import run
 
-main()
+run()

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 from numba import njit
 from numba.core.caching import FunctionCache, NullCache
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 
 class _Cache(FunctionCache):
     """Numba's own lets a full disk stop the work, although the code is compiled by then."""
 
-    def save_overload(self, sig: Any, data: Any) -> None:
+    def save_overload(self, sig: object, data: object) -> None:
         try:
             super().save_overload(sig, data)
         except OSError as error:
@@ -27,7 +27,7 @@ class _Cache(FunctionCache):
 
 
 class _NoCache(NullCache):
-    def save_overload(self, sig: Any, cres: Any) -> None:
+    def save_overload(self, sig: object, cres: object) -> None:
         _warn_uncached("no folder for it can be written to")
 
 
@@ -59,7 +59,7 @@ compiled = compiler(nogil=True, error_model="numpy")
 vectorised = compiler(nogil=True, fastmath=True, error_model="numpy")
 
 
-def frozen(array: Any) -> NDArray[Any]:
+def frozen(array: ArrayLike) -> NDArray[Any]:
     """A contiguous, read-only view. Numba compiles a loop anew for each other kind of array."""
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False

@@ -6,14 +6,21 @@ Lanes take `+ - * /` with each other and with numbers.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Context, Signature
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES, WIDE = 4, 16
+
+Values = Sequence[ir.Value]
+# What an intrinsic returns: its signature, and the function that emits its code.
+Definition = tuple[Signature, Callable[..., object]]
 
 _INDEX = ir.IntType(32)
 
@@ -27,7 +34,7 @@ class _LanesType(types.Type):
         super().__init__(name=f"factorloom.lanes{width}")
 
     @property
-    def vector(self) -> Any:
+    def vector(self) -> ir.VectorType:
         return ir.VectorType(ir.FloatType(), self.width)
 
 
@@ -36,37 +43,53 @@ _lanes, _wide = _LanesType(LANES), _LanesType(WIDE)
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, numba_type: Any) -> None:
+    def __init__(self, manager: DataModelManager, numba_type: _LanesType) -> None:
         super().__init__(manager, numba_type, numba_type.vector)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, vector: Any) -> Any:
+def _address(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    arguments: Values,
+    vector: ir.VectorType,
+) -> ir.Value:
     array = context.make_array(signature.args[0])(context, builder, arguments[0])
     return builder.bitcast(builder.gep(array.data, [arguments[1]]), vector.as_pointer())
 
 
-def _load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _load(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values
+) -> ir.Value:
     vector = arguments[2].type if len(arguments) > 2 else signature.return_type.vector
     address = _address(context, builder, signature, arguments, vector)
     return builder.load(address, align=4, typ=vector)
 
 
-def _store(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def _store(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values
+) -> None:
     address = _address(context, builder, signature, arguments, arguments[2].type)
     builder.store(arguments[2], address, align=4)
 
 
-def _positive(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _positive(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values
+) -> ir.Value:
     zeros = ir.Constant(arguments[0].type, None)
     return builder.select(builder.fcmp_ordered(">", arguments[0], zeros), arguments[0], zeros)
 
 
-def _add_to(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+def _add_to(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values
+) -> None:
     summed = builder.fadd(_load(context, builder, signature, arguments), arguments[2])
     _store(context, builder, signature, (*arguments[:2], summed))
 
 
-def _total(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+def _total(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values
+) -> ir.Value:
     vector = arguments[0]
     for order in ([2, 3, 0, 1], [1, 0, 3, 2]):
         mask = ir.Constant(ir.VectorType(_INDEX, LANES), order)
@@ -75,49 +98,55 @@ def _total(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def load(typing: Any, array: Any, start: Any) -> Any:
+def load(typing: Context, array: types.Array, start: types.Integer) -> Definition:
     """`array[start : start + LANES]` of a flat float32 array, without a bounds check."""
     return _lanes(array, types.intp), _load
 
 
 @intrinsic
-def load_wide(typing: Any, array: Any, start: Any) -> Any:
+def load_wide(typing: Context, array: types.Array, start: types.Integer) -> Definition:
     """The same for `WIDE` values."""
     return _wide(array, types.intp), _load
 
 
 @intrinsic
-def positive(typing: Any, value: Any) -> Any:
+def positive(typing: Context, value: _LanesType) -> Definition:
     """`max(value, 0)` in each lane."""
     return value(value), _positive
 
 
 @intrinsic
-def store(typing: Any, array: Any, start: Any, value: Any) -> Any:
+def store(
+    typing: Context, array: types.Array, start: types.Integer, value: _LanesType
+) -> Definition:
     """Put the lanes in the array, from `start` on."""
     return types.none(array, types.intp, value), _store
 
 
 @intrinsic
-def add_to(typing: Any, array: Any, start: Any, value: Any) -> Any:
+def add_to(
+    typing: Context, array: types.Array, start: types.Integer, value: _LanesType
+) -> Definition:
     """`array[start : start + LANES] += value`."""
     return types.none(array, types.intp, _lanes), _add_to
 
 
 @intrinsic
-def total(typing: Any, value: Any) -> Any:
+def total(typing: Context, value: _LanesType) -> Definition:
     """The sum of the lanes."""
     return types.float32(_lanes), _total
 
 
-def _define(operation: Callable[..., Any], instruction: str) -> None:
+def _define(operation: Callable[..., object], instruction: str) -> None:
     @type_callable(operation)
-    def result_type(context: Any) -> Any:
+    def result_type(context: Context) -> Any:
         return lambda left, right: next(
             (t for t in (left, right) if isinstance(t, _LanesType)), None
         )
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    def lower(
+        context: BaseContext, builder: ir.IRBuilder, signature: Signature, arguments: Values
+    ) -> ir.Value:
         operands = []
         for value, numba_type in zip(arguments, signature.args, strict=True):
             if not isinstance(numba_type, _LanesType):

@@ -12,7 +12,23 @@ if TYPE_CHECKING:
 
 
 def load(path: str | PathLike[str]) -> "FISHFactor | FactorRegression | Spillover":
-    """Open a model written by `save`. The file holds data only, so no code in it can run."""
+    """Open a model written by `save`. The file holds data only, so no code in it can run.
+
+    Parameters
+    ----------
+    path : a model file of this or any earlier release.
+
+    Returns
+    -------
+    A fitted FISHFactor, Spillover or FactorRegression.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> fl.FactorRegression(2).fit(fl.simulate_studies().X).save("model.h5")
+    >>> fl.load("model.h5").n_factors_
+    2
+    """
     # Each model is imported only when needed: a study model should not wait for Numba.
     kind = model_kind(path)
     if kind == "Spillover":

@@ -6,11 +6,11 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import lru_cache, partial
 from multiprocessing.connection import Connection, Pipe
 from threading import Thread
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,12 @@ from joblib.externals.loky import ProcessPoolExecutor
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
+Result = TypeVar("Result")
+Mapper = Callable[..., Iterable[Any]]
+
+# Enough tasks in flight that no thread waits, and few enough that results cannot pile up.
+TASKS_PER_THREAD = 3
+
 
 @lru_cache(1)
 def _libraries(n_modules: int) -> ThreadpoolController:
@@ -26,7 +32,7 @@ def _libraries(n_modules: int) -> ThreadpoolController:
     return ThreadpoolController()
 
 
-def limit_blas() -> Any:
+def limit_blas() -> AbstractContextManager[object]:
     """A context manager that gives BLAS one thread until its block ends."""
     return _libraries(len(sys.modules)).limit(limits=1)
 
@@ -60,20 +66,16 @@ class SharedLimit:
             self._limits.close()
 
 
-Mapper = Callable[..., Iterable[Any]]
-
-# Enough tasks in flight that no thread waits, and few enough that results cannot pile up.
-TASKS_PER_THREAD = 3
-
-
 def count_threads(n_jobs: int | None) -> int:
     """By default, all the CPUs that the process may use."""
     return cpu_count() if n_jobs is None or n_jobs < 1 else n_jobs
 
 
 class _InCaller(Executor):
-    def submit(self, function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Future:
-        future: Future = Future()
+    def submit(
+        self, function: Callable[..., Result], /, *arguments: object, **options: object
+    ) -> Future[Result]:
+        future: Future[Result] = Future()
         future.set_result(function(*arguments, **options))
         return future
 
@@ -87,6 +89,18 @@ def helper_threads(n_jobs: int | None, most: int) -> Iterator[Executor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def in_background(n_jobs: int | None, most: int) -> Iterator[Callable[..., None]]:
+    """Yield a function that starts a call on another thread. The block's end waits for them all."""
+    started: list[Future[object]] = []
+    with helper_threads(n_jobs, most) as pool:
+        try:
+            yield lambda *call: started.append(pool.submit(*call))
+        finally:
+            for future in started:
+                future.result()
 
 
 @contextmanager
@@ -109,13 +123,13 @@ def limit_arrow(n_jobs: int | None) -> Iterator[None]:
 
 
 def map_in_order(
-    submit: Callable[..., Any],
+    submit: Callable[..., Future[Result]],
     most_in_flight: Callable[[], int],
-    function: Callable[..., Any],
-    *iterables: Iterable[Any],
-) -> Iterator[Any]:
+    function: Callable[..., Result],
+    *iterables: Iterable[object],
+) -> Iterator[Result]:
     """`map`, through anything that takes a call and returns a future."""
-    futures: deque[Any] = deque()
+    futures: deque[Future[Result]] = deque()
     for arguments in zip(*iterables, strict=False):
         futures.append(submit(function, *arguments))
         if len(futures) >= most_in_flight():
@@ -125,7 +139,7 @@ def map_in_order(
 
 
 @contextmanager
-def process_map(n_processes: int) -> Iterator[Callable[..., Iterable[Any]]]:
+def process_map(n_processes: int) -> Iterator[Mapper]:
     """Yield a `map` that keeps order. Work that is unfinished when the block ends is given up."""
     if n_processes == 1:
         yield map
@@ -134,7 +148,7 @@ def process_map(n_processes: int) -> Iterator[Callable[..., Iterable[Any]]]:
     # Unlike the standard library's, these workers do not run the user's script again.
     pool = ProcessPoolExecutor(n_processes, initializer=_follow_parent, initargs=(watched,))
 
-    def run(function: Callable[..., Any], *iterables: Iterable[Any]) -> Iterator[Any]:
+    def run(function: Callable[..., Result], *iterables: Iterable[object]) -> Iterator[Result]:
         # `pool.map` cancels tasks on an error, and a pool whose workers then end trips over those.
         futures = [pool.submit(function, *each) for each in zip(*iterables, strict=True)]
         return (future.result() for future in futures)
@@ -160,7 +174,7 @@ def _follow_parent(pipe: Connection) -> None:
 
 
 def uniform_of(keys: NDArray[np.uint64], seed: int) -> NDArray[np.float64]:
-    """A random number from 0 to 1 for each key."""
+    """A random number from 0 to 1 for each key, whatever the order of the keys."""
     mixed = keys ^ np.random.default_rng(seed).integers(1 << 64, dtype=np.uint64)
     for _ in range(3):
         mixed = (mixed ^ (mixed >> 31)) * np.uint64(0x9E3779B97F4A7C15)

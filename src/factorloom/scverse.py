@@ -32,8 +32,7 @@ def annotate_cells(
 ) -> "AnnData":
     """File a fit's results in an AnnData of cells by genes.
 
-    `cell` is the column of `obs` that holds the cells' names. By default it is the instance key
-    of a SpatialData table, or else `obs_names`. With the default key:
+    With the default key:
 
     - `obsm["X_factorloom"]`: cells x factors, each factor's share of the cell's molecules
     - `varm["factorloom_weights"]`, `varm["factorloom_weights_sd"]`: genes x factors
@@ -41,8 +40,26 @@ def annotate_cells(
     - in tissue, `obs["factorloom_type"]` and `obs["factorloom_foreign_share"]`
 
     A `Spillover` files those two, and the cleaned counts as `layers["factorloom_counts"]`.
-    Cells and genes that the model lacks are NaN, or in the counts 0. Returns `adata` itself, or
-    with `copy` a copy.
+    Cells and genes that the model lacks are NaN, or in the counts 0.
+
+    Parameters
+    ----------
+    adata : AnnData, cells x genes
+    model : a fitted FISHFactor or Spillover.
+    cell : str, optional
+        The column of `obs` that holds the cells' names. By default it is the instance key of a
+        SpatialData table, or else `obs_names`.
+    key_added : what the new keys start with.
+    copy : whether to return a copy, and not `adata` itself.
+
+    Examples
+    --------
+    >>> import anndata, pandas as pd, factorloom as fl
+    >>> molecules = fl.simulate_cells(10).molecules
+    >>> counts = pd.crosstab(molecules["cell"].astype(str), molecules["gene"].astype(str))
+    >>> model = fl.FISHFactor(2).fit(molecules)
+    >>> fl.annotate_cells(anndata.AnnData(counts), model).obsm["X_factorloom"].shape
+    (10, 2)
     """
     cell = cell or adata.uns.get("spatialdata_attrs", {}).get("instance_key")
     if cell is not None and cell not in adata.obs:
@@ -84,6 +101,17 @@ def cells_to_anndata(model: FISHFactor, *, key_added: str = "factorloom") -> "An
     """A new AnnData without counts, filled by `annotate_cells`.
 
     `obs` and `var` are the model's tables of cells and genes, and `obsm["spatial"]` the centres.
+
+    Parameters
+    ----------
+    model : a fitted FISHFactor.
+    key_added : as in `annotate_cells`.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> fl.cells_to_anndata(fl.FISHFactor(2).fit(fl.simulate_cells(10).molecules)).n_obs
+    10
     """
     from anndata import AnnData
 
@@ -105,7 +133,21 @@ def annotate_spatialdata(
     - on the points, `factor_1`, ...: the probability that the molecule came from each factor.
       They are computed lazily, and are NaN where the gene or the cell was not fitted.
 
-    `columns` are those that `read_molecules` was given, if any.
+    Parameters
+    ----------
+    sdata : SpatialData
+    model : a FISHFactor that was fitted to it.
+    columns : those that `read_molecules` was given, if any.
+    key_added : the name of the new table.
+
+    Examples
+    --------
+    >>> import spatialdata as sd, factorloom as fl
+    >>> molecules = fl.simulate_cells(10).molecules[["x", "y", "gene", "cell"]]
+    >>> points = sd.models.PointsModel.parse(molecules, feature_key="gene", instance_key="cell")
+    >>> sdata = sd.SpatialData(points={"transcripts": points})
+    >>> fl.annotate_spatialdata(sdata, fl.FISHFactor(2).fit(sdata))["factorloom"].n_obs
+    10
     """
     from spatialdata.models import TableModel
 
@@ -203,10 +245,6 @@ def _storable(table: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns, table.index.astype(object))
 
 
-if TYPE_CHECKING:
-    from anndata import AnnData
-
-
 def annotate_studies(
     adata: "AnnData",
     model: FactorRegression,
@@ -218,7 +256,7 @@ def annotate_studies(
 ) -> "AnnData":
     """Score and correct an AnnData's samples with a fitted model, and file the results in it.
 
-    `study` is a column of `obs`, where the model's covariates are too. With the default key:
+    With the default key:
 
     - `obsm["X_factorloom"]`: samples x shared factors
     - `layers["factorloom_corrected"]`: the values without the studies' effects
@@ -229,7 +267,24 @@ def annotate_studies(
     - `uns["factorloom"]`: `factors`, `specific_studies`, `covariates` and `studies`, which name
       those columns; `variance_explained`, `covariate_effects` and `params`
 
-    Features that the model lacks are NaN. Returns `adata` itself, or with `copy` a copy.
+    Features that the model lacks are NaN.
+
+    Parameters
+    ----------
+    adata : AnnData, samples x features, with the model's covariates in `obs`.
+    model : a fitted FactorRegression.
+    study : the column of `obs` that holds the studies.
+    layer : the layer to read in place of `X`; by default, as in the fit.
+    key_added : what the new keys start with.
+    copy : whether to return a copy, and not `adata` itself.
+
+    Examples
+    --------
+    >>> import anndata, factorloom as fl
+    >>> X = fl.simulate_studies().X
+    >>> adata = fl.annotate_studies(anndata.AnnData(X), fl.FactorRegression(2).fit(X))
+    >>> adata.obsm["X_factorloom"].shape[1]
+    2
     """
     if layer is None:
         layer = model.metadata_.get("layer")

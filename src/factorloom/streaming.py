@@ -30,7 +30,7 @@ class SharedArray:
     shape: tuple[int, ...]
 
     @classmethod
-    def of(cls, file: RawFile, array: NDArray[Any]) -> "SharedArray":
+    def of(cls, file: RawFile, array: np.ndarray) -> "SharedArray":
         return cls(Path(file.name), file.append(array).offset, array.dtype, array.shape)
 
     def __array__(self, dtype: object = None, copy: object = None) -> NDArray[Any]:
@@ -48,7 +48,7 @@ class Shelf:
     def has_spilled(self) -> bool:
         return self._file is not None
 
-    def keep(self, array: NDArray[Any]) -> NDArray[Any] | StoredArray:
+    def keep(self, array: np.ndarray) -> NDArray[Any] | StoredArray:
         self._room -= array.nbytes
         if self._room >= 0:
             return array
@@ -209,7 +209,9 @@ def _with_room(counts: Counts, codes: NDArray[np.int32]) -> Counts:
 
 
 @compiled
-def _count(gene: Any, cell: Any, by_gene: Any, by_cell: Any) -> None:
+def _count(
+    gene: NDArray[np.int32], cell: NDArray[np.int32], by_gene: Counts, by_cell: Counts
+) -> None:
     for row in range(len(cell)):
         if cell[row] >= 0:
             by_gene[np.uint32(gene[row])] += 1

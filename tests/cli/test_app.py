@@ -38,7 +38,7 @@ def test_failures_get_one_message_and_leave_nothing(
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr("factorloom.cli.study_runs.read_studies", fail)
+    monkeypatch.setattr("factorloom.read_studies", fail)
     assert run("studies", "fit", "a.csv", "-o", "out", status=status).err.strip() == message.strip()
     assert not list(tmp_path.iterdir())
 

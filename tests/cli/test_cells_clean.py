@@ -5,7 +5,7 @@ import pytest
 from scipy.io import mmread
 
 import factorloom as fl
-from factorloom.cli import cell_results, cell_runs
+from factorloom.cli import cells as cell_commands
 
 pytestmark = pytest.mark.filterwarnings("error:A figure could not be drawn")
 
@@ -34,7 +34,7 @@ def counts_in(folder):
 
 def test_clean_writes_counts_molecules_and_a_report(run, table):
     assert "went back to the neighbour" in run("cells", "clean", "m.parquet", "-o", "out").out
-    assert {path.name for path in Path("out").iterdir()} == set(cell_runs.CLEAN_FILES)
+    assert {path.name for path in Path("out").iterdir()} == set(cell_commands.CLEAN_FILES)
     model, counts = fl.load("out/model.h5"), counts_in("out")
     assert counts.to_numpy().dtype.kind == "i"
     assert (counts == model.counts_).all(axis=None)
@@ -73,7 +73,7 @@ def test_a_rule_means_the_users_column_and_a_failed_one_leaves_nothing(run, tabl
 
 
 def test_fit_and_compare_use_the_types_that_were_found(run, table, monkeypatch):
-    monkeypatch.setattr(cell_results, "write_cell_report", lambda *_, **__: None)
+    monkeypatch.setattr(fl, "write_cell_report", lambda *_, **__: None)
     fit = "cells", "fit", "m.parquet", "-k", "2", "--max-iter", "5"
     assert "Spill-over between 3 cell types" in run(*fit, "-o", "all").out
     assert len(pd.read_csv("all/types.csv")) == 3

@@ -5,7 +5,6 @@ import pandas as pd
 import pytest
 
 import factorloom as fl
-from factorloom.cli import cell_results
 
 pytestmark = pytest.mark.filterwarnings("error:A figure could not be drawn")
 FIT = "cells", "fit", "m.csv", "-o", "out", "-k", "2"
@@ -24,7 +23,7 @@ def table(run, data):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(cell_results, "write_cell_report", lambda *_, **__: None)
+    monkeypatch.setattr(fl, "write_cell_report", lambda *_, **__: None)
 
 
 def result(name, folder="out"):
@@ -127,7 +126,7 @@ def test_the_model_outlives_a_failing_report(run, table, monkeypatch):
     def failing(*_, **__):
         raise MemoryError
 
-    monkeypatch.setattr(cell_results, "write_cell_report", failing)
+    monkeypatch.setattr(fl, "write_cell_report", failing)
     assert "is kept in out" in run(*FIT, status=1).err
     assert fl.load("out/model.h5").n_factors_ == 2
 

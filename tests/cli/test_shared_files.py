@@ -8,7 +8,7 @@ import pytest
 
 import factorloom as fl
 from factorloom.errors import name_some
-from factorloom.report.names import without_strangers
+from factorloom.report.study_words import without_strangers
 
 
 @pytest.fixture(scope="module")

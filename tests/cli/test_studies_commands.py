@@ -183,7 +183,7 @@ def test_references_contrasts_interactions_and_subjects(run, table):
     np.testing.assert_allclose(effects["p_value"], model.covariate_effects_["p_value"], atol=1e-7)
     assert set(result("out/covariate_tests.csv")["covariate"]) == {"arm", "age:arm"}
     assert_close(fl.load("out/model.h5").transform(table.iloc[:, 3:], **given), model.scores_)
-    assert "condition=x" in run(*FIT, "--reference", "x", status=1).err
+    assert "COVARIATE=LEVEL" in run(*FIT, "--reference", "x", status=1).err
 
 
 def test_outliers_are_named(run, table):

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import factorloom as fl
 from factorloom.cli.app import app
-from factorloom.cli.cell_choice import chosen_genes
+from factorloom.cli.cell_work import chosen_genes
 from factorloom.errors import InputError
 from factorloom.io.writers import write_csv
 

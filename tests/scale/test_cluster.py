@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info
 
 import factorloom as fl
 from factorloom import backend
-from factorloom.cli import cell_results, cell_runs
+from factorloom.cli import cells as cell_commands
 from factorloom.cli.app import main
 from factorloom.errors import InputError
 from factorloom.tissue import layout
@@ -66,7 +66,7 @@ def test_workers_clean_tiles_as_threads_do(dask, monkeypatch):
 def test_the_command_projects_on_a_cluster(
     dask, slide, reference, assert_same, finished, monkeypatch
 ):
-    monkeypatch.setattr(cell_results, "write_cell_report", lambda _, path, **__: path.touch())
+    monkeypatch.setattr(fl, "write_cell_report", lambda _, path, **__: path.touch())
     reference.save("model.h5")
     slide.molecules.to_parquet("new.parquet")
     address = dask[0].scheduler.address
@@ -74,7 +74,7 @@ def test_the_command_projects_on_a_cluster(
         main(["cells", "project", "model.h5", "new.parquet", "-o", "out", "--scheduler", address])
     assert len(finished) == 48
     assert_same(fl.load("out/model.h5"), reference.project(slide.molecules))
-    assert {path.name for path in Path("out").iterdir()} <= set(cell_runs.FILES)
+    assert {path.name for path in Path("out").iterdir()} <= set(cell_commands.FILES)
 
 
 def test_a_worker_that_cannot_see_the_folder_says_so(dask, tmp_path):
@@ -93,7 +93,7 @@ def test_another_version_is_refused_before_reading(dask, slide, monkeypatch):
 def test_a_worker_without_factorloom_is_refused_however_late_it_joins(slide, tmp_path):
     with start(tmp_path, n_workers=1) as (client, _):
         with backend.open_cluster(client, tmp_path) as opened:
-            client.run(lambda: sys.modules.update({"factorloom.backend": None}))
+            client.run(lambda: sys.modules.update({"factorloom.cluster": None}))
             with pytest.raises(InputError, match="joined late cannot import factorloom"):
                 list(opened.run(abs, [1]))
         with pytest.raises(InputError, match=r"at tcp://127\.0\.0\.1:\d+ cannot import factorloom"):

@@ -14,7 +14,7 @@ import factorloom as fl
 from factorloom import streaming
 from factorloom.backend import Checkpoints
 from factorloom.cells import estimator
-from factorloom.cli import cell_results, cell_runs
+from factorloom.cli import cells as cell_commands
 from factorloom.cli.app import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:The weights were still moving")
@@ -43,7 +43,7 @@ main(sys.argv[1:])
 def command(slide, tmp_path, monkeypatch, capsys):
     """Fit the slide into `out`, with a blank report, and return the exit status and messages."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cell_results, "write_cell_report", lambda _, path, **__: path.touch())
+    monkeypatch.setattr(fl, "write_cell_report", lambda _, path, **__: path.touch())
     slide.molecules.to_parquet("molecules.parquet")
     slide.outlines.to_parquet("outlines.parquet")
 
@@ -106,14 +106,12 @@ def test_a_command_resumes_after_running_out_of_space(
     assert re.search(r"^Error: .*out/.*: File too large\.$", message, re.MULTILINE)
     assert command()[0] == 0
     assert_same(fl.load("out/model.h5"), reference)
-    assert contents("out").keys() <= set(cell_runs.FILES)
+    assert contents("out").keys() <= set(cell_commands.FILES)
 
 
 def test_ctrl_c_during_the_report_does_not_bar_the_same_command(command, monkeypatch, finished):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            cell_results, "write_cell_report", lambda *_, **__: signal.raise_signal(signal.SIGINT)
-        )
+        patch.setattr(fl, "write_cell_report", lambda *_, **__: signal.raise_signal(signal.SIGINT))
         assert command("--work-dir", "scratch")[0] == 130
     finished.clear()
     assert command("--work-dir", "scratch")[0] == 0

@@ -10,7 +10,6 @@ import factorloom as fl
 from factorloom.backend import Backend
 from factorloom.streaming import hold
 from factorloom.tissue import celltypes, neighbours
-from factorloom.tissue import celltypes as profiles
 from factorloom.tissue import model as learning
 from factorloom.tissue.cleaning import model_section
 from factorloom.tissue.layout import REACH, UNIT, sample_tile
@@ -80,40 +79,40 @@ def test_distances_to_outlines_and_nuclei_are_shapelys(small):
 
 
 @pytest.fixture(scope="module")
-def context(small):
+def predictors(small):
     points, parameters = Points.of(small[2], 900), small[3]
-    typed = celltypes.assign_types(points, parameters.ratios, parameters.frequencies)
-    return Neighbourhoods(points, typed, parameters).context(np.arange(len(points.x)))
+    assignment = celltypes.assign_types(points, parameters.ratios, parameters.frequencies)
+    return Neighbourhoods(points, assignment, parameters).predictors(np.arange(len(points.x)))
 
 
-def test_the_scores_are_the_log_likelihoods_gradient(small, context):
+def test_the_scores_are_the_log_likelihoods_gradient(small, predictors):
     frequencies = small[3].frequencies
-    scores = Posterior(context, START, frequencies).scores()
+    scores = Posterior(predictors, START, frequencies).scores()
     for at, step in enumerate(0.02 * np.eye(len(START))):
-        up, down = (Posterior(context, START + s, frequencies).likelihood for s in (step, -step))
+        up, down = (Posterior(predictors, START + s, frequencies).likelihood for s in (step, -step))
         np.testing.assert_allclose(scores[at], np.log(up / down) / 0.04, atol=0.01, rtol=0.02)
     assert np.abs(scores[len(FEATURES) :]).max(axis=1).min() > 0.05
 
 
-def test_the_likelihood_sums_to_one_over_genes(small, context):
+def test_the_likelihood_sums_to_one_over_genes(small, predictors):
     parameters, total = small[3], 0
     shares = parameters.ratios * parameters.mean
     ratios = shares / shares.sum(axis=1, keepdims=True) / parameters.mean
     for gene, mean in enumerate(parameters.mean):
         given = {
-            "ratios": np.broadcast_to(ratios[:, gene, None], context.ratios.shape),
-            "rarity": np.full_like(context.rarity, 1 / len(parameters.mean) / mean),
+            "ratios": np.broadcast_to(ratios[:, gene, None], predictors.ratios.shape),
+            "rarity": np.full_like(predictors.rarity, 1 / len(parameters.mean) / mean),
         }
-        one = type(context)(**vars(context) | given)
+        one = type(predictors)(**vars(predictors) | given)
         total += mean * Posterior(one, START, parameters.frequencies).likelihood
     np.testing.assert_allclose(total, 1, atol=1e-4)
 
 
-def test_scoring_raises_the_likelihood(small, context):
+def test_scoring_raises_the_likelihood(small, predictors):
     start = learning.starting_parameters(small[3].counts, small[3].mean, 50)
     before, after = (
-        np.log(Posterior(context, coefficients, start.frequencies).likelihood).mean()
-        for coefficients in (START, learning.fit_coefficients(context, start))
+        np.log(Posterior(predictors, coefficients, start.frequencies).likelihood).mean()
+        for coefficients in (START, learning.m_step_coefficients(predictors, start))
     )
     assert after > before + 0.005
 
@@ -125,7 +124,7 @@ def test_marker_shares_see_markers_and_not_noise(n_genes):
     second = first * np.where(np.arange(n_genes) % 4, 1, 0.01)
     second /= second.sum()
     counts = np.array([random.multinomial(20_000, p) for p in (first, first, second)], float)
-    found = profiles.marker_shares(counts)
+    found = celltypes.marker_shares(counts)
     assert found[0, 1] < 0.02
     assert found[0, 2] == pytest.approx(np.maximum(first - 3 * second, 0).sum(), abs=0.08)
 

@@ -1,21 +1,19 @@
 """The options with which every `cells` command reads molecules, and their words in messages."""
 
-import inspect
 import re
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from functools import wraps
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from factorloom.cli.common import flag, option
+import factorloom as fl
+from factorloom.cli.common import Texts, flag, option, split_names, split_pairs
 from factorloom.errors import InputError
 
-Texts = list[str] | None
+if TYPE_CHECKING:
+    from factorloom.io.molecules.reader import Molecules
 
 
 @dataclass(frozen=True)
@@ -69,24 +67,39 @@ class Inputs:
     def files(self) -> list[Path | None]:
         return [*self.paths, *(self.outlines or ()), *(self.nuclei or ()), self.cells]
 
+    def open(self) -> "Molecules":
+        return fl.read_molecules(
+            self.paths,
+            outlines=self._outlines(),
+            cells=self.cells,
+            columns={
+                role.lower(): name or None
+                for role, name in split_pairs(self.column, "--column", "ROLE=NAME").items()
+            },
+            min_quality=self.min_quality,
+            keep_controls=self.keep_controls,
+            unassigned=split_names(self.unassigned),
+            trust_outlines=self.trust_outlines,
+            file_names=self.file_names,
+            encoding=self.encoding,
+        )
 
-def with_inputs(command: Callable[..., None]) -> Callable[..., None]:
-    """Show a command's parameter `inputs` to Typer as the fields of `Inputs`."""
-
-    @wraps(command)
-    def spread(**given: Any) -> None:
-        inputs = Inputs(**{field.name: given.pop(field.name) for field in fields(Inputs)})
-        with _in_options():
-            command(inputs=inputs, **given)
-
-    paths, *reading = inspect.signature(Inputs).parameters.values()
-    own = [
-        paths if p.name == "inputs" else p for p in inspect.signature(command).parameters.values()
-    ]
-    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *reading)]
-    vars(spread)["__signature__"] = inspect.Signature(parameters)
-    spread.__annotations__ = {p.name: p.annotation for p in parameters}
-    return spread
+    def _outlines(self) -> Any:
+        outlines: list[Any] = self.outlines or []
+        if self.nuclei or self.pixel_size:
+            nuclei: list[Any] = self.nuclei or [None] * len(outlines)
+            if not outlines or len(nuclei) != len(outlines):
+                raise InputError("--pixel-size needs --outlines, and so does each --nuclei.")
+            size: Any = self.pixel_size and self.pixel_size.split(",")
+            outlines = [
+                fl.read_outlines(cells, nuclei=inner, pixel_size=size)
+                for cells, inner in zip(outlines, nuclei, strict=True)
+            ]
+        if not outlines:
+            return False if self.no_outlines else None
+        if self.no_outlines:
+            raise InputError("Give --outlines or --no-outlines, not both.")
+        return outlines[0] if len(outlines) == 1 else outlines
 
 
 _QUOTED = r"""(?:'([^']*)'|"([^"]*)"|(NAME|\d+)|None)"""
@@ -130,12 +143,3 @@ def as_options(message: str) -> str:
     for python, typed_instead in _PYTHON_WORDS.items():
         message = message.replace(python, typed_instead)
     return message
-
-
-@contextmanager
-def _in_options() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.args = (as_options(str(error)),)
-        raise

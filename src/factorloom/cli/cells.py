@@ -1,23 +1,48 @@
-"""`factorloom cells`: the options of its commands."""
+"""`factorloom cells`: the options of fit, clean, project and compare."""
 
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from factorloom.cli.cell_inputs import Inputs, Texts, with_inputs
+from factorloom.cells.settings import MAX_FACTORS
+from factorloom.cli.cell_inputs import Inputs, as_options
 from factorloom.cli.common import (
     Output,
     Overwrite,
     SavedModel,
     Seed,
+    Texts,
     command_group,
     count_or_auto,
     flag,
+    grouped,
     option,
+    results_in,
     split_names,
 )
 from factorloom.errors import InputError
+
+if TYPE_CHECKING:
+    from factorloom.cli.cell_work import Run
+
+_WORK = ".factorloom-work"
+FILES = (
+    "model.h5", "weights.csv", "genes.csv", "cells.csv", "factors.csv", "profiles.csv",
+    "skipped_cells.csv", "types.csv", "gene_tests.csv", "report.html",
+)  # fmt: skip
+CLEAN_FILES = (
+    "model.h5", "matrix.mtx.gz", "features.tsv.gz", "barcodes.tsv.gz",
+    "molecules.parquet", "cells.csv", "types.csv",
+    "profiles.csv", "report.html",
+)  # fmt: skip
+COMPARISON_FILES = (
+    "comparison.csv", "group_weights.csv", "report.html",
+    *(f"shares_factor_{k + 1}.csv" for k in range(MAX_FACTORS)),
+)  # fmt: skip
 
 app = command_group(
     "Find subcellular patterns in single molecules, and the genes that follow them."
@@ -52,7 +77,7 @@ ModelsSpill = Annotated[str | None, option("auto|keep", f"{_SPILLOVER}By default
 
 
 @app.command(short_help="Learn the factors, and each gene's weights.")
-@with_inputs
+@grouped
 def fit(
     inputs: Inputs,
     output: Output,
@@ -85,13 +110,13 @@ def fit(
         "device": device,
         "random_state": seed,
     }
-    from factorloom.cli import cell_runs
-
-    cell_runs.fit(inputs, output, settings, genes, overwrite, scheduler, work_dir, patterned)
+    others = [*(genes or ()), spillover]
+    with _running(inputs, output, FILES, overwrite, others, work_dir) as start:
+        start(threads, unassigned=spillover != "keep").fit(settings, genes, patterned, scheduler)
 
 
 @app.command(short_help="Remove spill-over from a tissue's counts.")
-@with_inputs
+@grouped
 def clean(
     inputs: Inputs,
     output: Output,
@@ -117,13 +142,12 @@ def clean(
     if (types is not None) + (wanted != "auto") + (model is not None) > 1:
         raise InputError("Give only one of --types, --n-types and --model.")
     settings = {"n_types": wanted, "n_jobs": threads, "random_state": seed}
-    from factorloom.cli import cell_runs
-
-    cell_runs.clean(inputs, output, settings, types, model, overwrite, scheduler, work_dir)
+    with _running(inputs, output, CLEAN_FILES, overwrite, [model], work_dir) as start:
+        start(threads, unassigned=True, numbered=True).clean(settings, types, model, scheduler)
 
 
 @app.command(short_help="Fit other cells with a saved model's weights.")
-@with_inputs
+@grouped
 def project(
     model: SavedModel,
     inputs: Inputs,
@@ -136,14 +160,13 @@ def project(
     overwrite: Overwrite = False,
 ) -> None:
     """Fit the factors of other cells, keeping a saved model's genes and weights."""
-    from factorloom.cli import cell_runs
-
     settings = {"n_jobs": threads, "device": device, "spillover": spillover}
-    cell_runs.project(model, inputs, output, settings, overwrite, scheduler, work_dir)
+    with _running(inputs, output, FILES, overwrite, [model], work_dir) as start:
+        start(threads, unassigned=spillover != "keep").project(model, settings, scheduler)
 
 
 @app.command(short_help="Test which genes lie otherwise in some groups of cells.")
-@with_inputs
+@grouped
 def compare(
     model: SavedModel,
     inputs: Inputs,
@@ -171,7 +194,42 @@ def compare(
         "covariates": split_names(covariates),
         "reference": reference,
     }
-    from factorloom.cli import cell_runs
-
     settings = {"n_jobs": threads, "spillover": spillover}
-    cell_runs.compare(model, inputs, output, design, settings, overwrite)
+    with _running(inputs, output, COMPARISON_FILES, overwrite, [model], None) as start:
+        start(threads, unassigned=spillover != "keep").compare(model, settings, design)
+
+
+@contextmanager
+def _running(
+    inputs: Inputs,
+    output: Path,
+    files: Collection[str],
+    overwrite: bool,
+    others: list[Path | str | None],
+    work_dir: Path | None,
+) -> Iterator[Callable[..., "Run"]]:
+    """Claim the folder, sparing the inputs and `others`; yield a function that starts to read."""
+    # A fit and a cleaning both write model.h5 and cells.csv, so neither can replace the other.
+    for other, sign in (("fit", "weights.csv"), ("cleaning", "matrix.mtx.gz")):
+        present = all((output / name).exists() for name in (sign, "model.h5"))
+        if present and "model.h5" in files and sign not in files:
+            raise InputError(f"{output} holds the results of a {other}. Choose another with -o.")
+    results = output.expanduser().resolve()
+    work = results / _WORK
+    if work_dir is not None:
+        work = work_dir.expanduser() / f"{_WORK}-{zlib.crc32(bytes(results)):08x}"
+
+    def start(threads: int | None, **wanted: bool) -> "Run":
+        molecules = inputs.open()
+        # Importing the model and the plots takes seconds, in which other threads decode.
+        with molecules.reading_ahead(threads, **wanted):
+            from factorloom.cli.cell_work import Run
+        return Run(molecules, inputs.where or [], folder, work)
+
+    resumed = work if "model.h5" in files else None
+    try:
+        with results_in(output, files, overwrite, [*inputs.files, *others], resumed) as folder:
+            yield start
+    except InputError as error:
+        error.args = (as_options(str(error)),)
+        raise

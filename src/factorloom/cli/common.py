@@ -1,8 +1,11 @@
 """Options and messages that every command shares."""
 
+import inspect
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +14,8 @@ import typer
 from factorloom.errors import InputError
 from factorloom.io.output import results_folder
 
+Command = Callable[..., None]
+Texts = list[str] | None
 Output = Annotated[
     Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the results.")
 ]
@@ -40,9 +45,38 @@ def command_group(description: str) -> typer.Typer:
     )
 
 
+def grouped(command: Command) -> Command:
+    """Let commands share a group of options: Typer sees a dataclass parameter as its fields."""
+    own = inspect.signature(command).parameters
+    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+
+    @wraps(command)
+    def regroup(**given: object) -> None:
+        for name, group in groups.items():
+            values = {field.name: given.pop(field.name) for field in fields(group)}
+            given[name] = group(**values)  # type: ignore[operator]
+        command(**given)
+
+    shown = [p for name, p in own.items() if name not in groups]
+    for group in groups.values():
+        shown += inspect.signature(group).parameters.values()  # type: ignore[arg-type]
+    shown = [p.replace(kind=p.KEYWORD_ONLY) for p in shown]
+    vars(regroup)["__signature__"] = inspect.Signature(shown)
+    regroup.__annotations__ = {p.name: p.annotation for p in shown}
+    return regroup
+
+
 def split_names(values: Iterable[str] | None) -> list[str]:
     """The names in an option that can be repeated, or given as A,B."""
     return [name.strip() for value in values or () for name in value.split(",") if name.strip()]
+
+
+def split_pairs(values: Texts, option: str, form: str) -> dict[str, str]:
+    """The two sides of each A=B in an option that can be repeated."""
+    parts = [text.partition("=") for text in values or ()]
+    if bare := [text for text, equals, _ in parts if not equals]:
+        raise InputError(f"{option} takes {form}, not {bare[0]!r}.")
+    return {name.strip(): value.strip() for name, _, value in parts}
 
 
 def count_or_auto(text: str, option: str) -> int | Literal["auto"]:
@@ -63,10 +97,16 @@ def say(*lines: object, error: bool = False) -> None:
 
 
 @contextmanager
-def results_in(output: Path, names: Collection[str], **options: Any) -> Iterator[Path]:
+def results_in(
+    output: Path,
+    names: Collection[str],
+    overwrite: bool,
+    inputs: Iterable[Path | str | None],
+    work: Path | None = None,
+) -> Iterator[Path]:
     """A command's `results_folder`, and its last word."""
     try:
-        with results_folder(output, names, **options) as folder:
+        with results_folder(output, names, overwrite=overwrite, inputs=inputs, work=work) as folder:
             yield folder
     except KeyboardInterrupt as stop:
         say("Stopped. This run is incomplete.", *notes_of(stop), error=True)

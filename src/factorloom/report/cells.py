@@ -29,7 +29,20 @@ FEWEST_DOTS = 15
 def write_cell_report(
     model: FISHFactor, path: str | PathLike[str], *, files: Collection[str] = ()
 ) -> None:
-    """Write one self-contained HTML page about a fit. `files` are the tables that lie beside it."""
+    """Write one self-contained HTML page about a fit.
+
+    Parameters
+    ----------
+    model : a fitted FISHFactor.
+    path : the file to write.
+    files : the names of the tables that lie beside the page, such as "genes.csv".
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> model = fl.FISHFactor(2).fit(fl.simulate_cells(10).molecules)
+    >>> fl.write_cell_report(model, "report.html")
+    """
     check_is_fitted(model)
     page = Page("Subcellular patterns", "Where molecules lie in cells, and which genes lie alike.")
     found = page.section("What was found")

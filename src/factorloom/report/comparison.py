@@ -22,7 +22,23 @@ GENES_NAMED, GENES_DRAWN, ACROSS, GROUPS_DRAWN = 5, 12, 4, 8
 def write_comparison_report(
     model: FISHFactor, found: Comparison, path: str | PathLike[str], *, file: str | None = None
 ) -> None:
-    """Write one HTML page about `model.comparison(...)`. `file` holds its whole table."""
+    """Write one self-contained HTML page about a comparison of groups.
+
+    Parameters
+    ----------
+    model : a fitted FISHFactor.
+    found : what its `comparison` returned.
+    path : the file to write.
+    file : the name of a file beside the page that holds the whole table.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> molecules = fl.simulate_cells(20).molecules
+    >>> molecules["half"] = molecules["cell"].factorize()[0] % 2
+    >>> model = fl.FISHFactor(2).fit(molecules)
+    >>> fl.write_comparison_report(model, model.comparison(molecules, by="half"), "report.html")
+    """
     table = found.table.sort_values("p_value", kind="stable")
     called = table[table["q_value"] < FDR]
     by = shorten(found.groups.index.name, 60)

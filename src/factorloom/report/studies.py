@@ -8,11 +8,12 @@ from typing import Any
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from factorloom.report import study_plots as plots
 from factorloom.report import study_words as words
-from factorloom.report.names import without_strangers
 from factorloom.report.page import WIDTH, Page, Section
+from factorloom.report.study_tables import outlier_table
 from factorloom.studies.design import study_labels
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.validation import Validation
@@ -42,8 +43,8 @@ def write_study_report(
     path: str | PathLike[str],
     X: pd.DataFrame | None = None,
     *,
-    study: Any = None,
-    covariates: Any = None,
+    study: ArrayLike | None = None,
+    covariates: pd.DataFrame | None = None,
     corrected: pd.DataFrame | None = None,
     validation: Validation | None = None,
     notes: Sequence[str] = (),
@@ -53,14 +54,32 @@ def write_study_report(
 ) -> None:
     """Write one self-contained HTML page about a fit.
 
-    With the training table `X`, its `study` and its `covariates`, the page also shows the samples
-    before and after correction. `notes` and `warnings` say how they were read, and `files` are
-    the tables that lie beside the page. A label that they quote is shown only if the model has it
-    too, or it is among `columns`: samples that were dropped, or only in a sheet, are counted.
+    Parameters
+    ----------
+    model : a fitted FactorRegression.
+    path : the file to write.
+    X, study, covariates : optional
+        The training data. With them the page shows the samples before and after correction.
+    corrected : DataFrame, samples x features, optional
+        `model.correct` of them, if it is at hand.
+    validation : what `validate_studies` returned, optional.
+    notes, warnings : sentences on how the data were read
+        A label that they quote is shown only if the model has it too, or it is among `columns`.
+        Samples that were dropped, or are only in a sheet, are counted.
+    files : the names of the tables that lie beside the page, such as "loadings.csv".
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> data = fl.simulate_studies()
+    >>> fl.write_study_report(fl.FactorRegression().fit(data.X, study=data.study), "report.html")
     """
     known = [*model.scores_.index, *labels_of(model), *columns]
     others = [note for note in model.notes_ if note not in warnings]
-    notes, warnings = without_strangers(notes, known), without_strangers(warnings, known)
+    notes, warnings = (
+        words.without_strangers(notes, known),
+        words.without_strangers(warnings, known),
+    )
     page = Page(
         "Factor regression", "What the studies share, what is their own, and what is noise."
     )
@@ -77,7 +96,7 @@ def write_study_report(
     read.bullets([*first, *notes, *others, words.how_it_was_fitted(model)])
     if len(model.dropped_features_):
         read.table(model.dropped_features_.rename_axis("feature").to_frame(), "Features set aside.")
-    if len(outliers := words.outlier_table(model)):
+    if len(outliers := outlier_table(model)):
         file = "outliers.csv" if "outliers.csv" in files else None
         read.table(outliers, "Outliers and duplicates, which did not shape the fit.", file=file)
 
@@ -152,7 +171,9 @@ def _panels(draws: Sequence[Callable[..., Axes]], across: int) -> Callable[[Figu
     return draw
 
 
-def _grid(section: Section, draws: Sequence[Any], caption: str, height: float) -> None:
+def _grid(
+    section: Section, draws: Sequence[Callable[..., Axes]], caption: str, height: float
+) -> None:
     """Up to nine plots, three abreast."""
     if len(draws) > _MOST_PANELS:
         draws, caption = draws[:_MOST_PANELS], f"{caption} The first {_MOST_PANELS} are drawn."
@@ -236,7 +257,11 @@ def _loadings(section: Section, model: FactorRegression, files: Collection[str])
 
 
 def _samples(
-    section: Section, X: pd.DataFrame, corrected: pd.DataFrame, scores: pd.DataFrame, study: Any
+    section: Section,
+    X: pd.DataFrame,
+    corrected: pd.DataFrame,
+    scores: pd.DataFrame,
+    study: pd.Series,
 ) -> None:
     groups = study_labels(study, X.index)
 

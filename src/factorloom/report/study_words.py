@@ -1,14 +1,25 @@
 """A FactorRegression's results in plain sentences, for the report and the terminal."""
 
+import re
+from collections.abc import Iterable
+
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import name_some
 from factorloom.io.studies.ids import MOST_LISTED
+from factorloom.labels import label_text
 from factorloom.report.study_plots import FDR
 from factorloom.report.style import count
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.validation import BASELINE, Validation
+
+# A label as `repr` quotes it. An apostrophe follows a letter, and a setting's value follows `=`.
+_LABEL = r"""(?<![\w=])(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(?!\w)"""
+# Labels as `name_some` lists them.
+_LIST = re.compile(rf"({_LABEL}(?:, {_LABEL})*)(?: and (\d[\d,]*) more)?")
+# Samples this many nats a feature less likely than the model's own are on another scale.
+_FAR = 5
 
 
 def what_was_read(X: pd.DataFrame, n_studies: int) -> str:
@@ -83,19 +94,6 @@ def _replication(model: FactorRegression) -> list[str]:
     ]
 
 
-def outlier_table(model: FactorRegression) -> pd.DataFrame:
-    """A row for each sample, value and feature that did not shape the fit."""
-    rows = [("sample", name, "", why) for name, why in model.dropped_samples_.items()]
-    rows += [
-        ("value", sample, feature, f"{value:.6g} is far from all others")
-        for sample, feature, value in model.stray_values_.itertuples(index=False)
-    ]
-    rows += [
-        ("feature", "", name, f"it duplicates {x}") for name, x in model.duplicate_features_.items()
-    ]
-    return pd.DataFrame(rows, columns=["kind", "sample", "feature", "reason"]).set_index("kind")
-
-
 def _validated(validation: Validation) -> list[str]:
     priors, prior = validation.priors, validation.model.prior
     gain, error = priors.loc[prior, ["gain", "gain_se"]]
@@ -128,3 +126,42 @@ def how_it_was_fitted(model: FactorRegression) -> str:
     }[model.inference]
     outcome = "converged" if model.converged_ else "had not converged"
     return f"The fit, by {method}, {outcome} after {count(model.n_iter_, 'pass', 'passes')}."
+
+
+def misfit(model: FactorRegression, X: pd.DataFrame, likelihoods: pd.DataFrame) -> list[str]:
+    """Notice samples of a known study that are nowhere near it, as with the wrong units."""
+    fitted, study = set(map(label_text, model.studies_)), likelihoods["study"]
+    known = study.isin([label for label in study.unique() if label_text(label) in fitted])
+    usual = model.log_likelihood_ / model.study_sizes_.sum() / len(model.loadings_)
+    each = likelihoods["log_likelihood"] / X.filter(model.loadings_.index.map(str)).notna().sum(
+        axis=1
+    )
+    if not known.any() or each[known].median() > usual - _FAR:
+        return []
+    return [
+        "These samples are far from those that the model was fitted to. Check their units, their "
+        "study, and whether they need --log or --no-log."
+    ]
+
+
+def strays(X: pd.DataFrame, corrected: pd.DataFrame) -> list[str]:
+    rows, columns = np.nonzero(corrected.isna().to_numpy() & X.notna().to_numpy())
+    some = zip(X.columns[columns[:5]], X.index[rows[:5]], strict=True)
+    named = "; ".join(f"{str(feature)!r} in {str(sample)!r}" for feature, sample in some)
+    return [f"{len(rows):,} stray value(s) were taken as missing, such as {named}."] * bool(named)
+
+
+def without_strangers(sentences: Iterable[str], known: Iterable[object]) -> list[str]:
+    """Put a number in the place of each list of quoted labels, unless all of them are `known`.
+
+    A page may be passed on, and must not name people who were never fitted.
+    """
+    allowed = {repr(str(label)) for label in known}
+
+    def counted(match: re.Match[str]) -> str:
+        labels = re.findall(_LABEL, match[1])
+        if allowed.issuperset(labels):
+            return match[0]
+        return f"{len(labels) + int((match[2] or '0').replace(',', '')):,} (not named here)"
+
+    return [_LIST.sub(counted, sentence) for sentence in sentences]

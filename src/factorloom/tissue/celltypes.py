@@ -3,21 +3,23 @@
 Type t has gene g in the share phi_tg = m_g u_tg, where m is the tissue's mean profile. Each ratio
 u has a gamma prior of mean 1 and shape a, so with n_tg of the type's N_t molecules
 
-    u_tg = (n_tg + a) / (N_t m_g + a).
+    u_tg = (n_tg + a) / (N_t m_g + a).    (1)
 
 A rare gene thus stays near the tissue's mean, and an abundant one that the type lacks falls to 0.
 The shape a shrinks as the expected count N_t m_g grows, so that it gets there sooner.
 
 Each part p of a cell c is of one type, drawn from the cell's own mixture q_c:
 
-    P(genes of c) = prod_p sum_t q_ct exp(S_pt),    S_pt = the sum of `log_evidence` over p.
+    P(genes of c) = prod_p sum_t q_ct exp(S_pt),    S_pt = sum_{i in p} e_t(g_i).    (2)
 
 A cell with a neighbour's patch in it is then two types side by side, and needs no type of its own.
 A cell that truly expresses two lineages' markers has both in every part, and does.
+
+The equations are numbered as in docs/tissue-model.md.
+The constants were set on the sections of `benchmarks/tissue_accuracy.py`.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,9 +31,10 @@ from factorloom.compiling import compiled, vectorised
 from factorloom.tissue.layout import Floats, Integers
 from factorloom.tissue.neighbours import N_PARTS, Points, sum_by
 
-PSEUDOCOUNT, LEAST_PSEUDOCOUNT, WELL_SEEN = 0.5, 0.01, 7.0
+# a = LEAST_PSEUDOCOUNT + PSEUDOCOUNT / (1 + N m / COUNT_SCALE)^2
+PSEUDOCOUNT, LEAST_PSEUDOCOUNT, COUNT_SCALE = 0.5, 0.01, 7.0
 # A type's neighbourhood holds this share of other molecules, which bounds one gene's evidence.
-STRAYS = 0.25
+CONTAMINATION = 0.25
 # A marker is a gene with this many times its share in another type.
 MARKER_FOLD = 3
 # Types differ if markers make up this share of either. Pieces of one type, cut by their
@@ -40,6 +43,15 @@ MARKER_SHARE = 0.05
 # Subtypes of one lineage have less than this, and different lineages more.
 RELATED = 0.25
 
+# Clustering starts from far more groups than there are types, as rare ones matter.
+MOST_CLUSTERS, CELLS_PER_CLUSTER, COMPONENTS = 64, 24, 24
+# A type must predict its cells' molecules better than the other types do, by this many nats each.
+# One that is new to a saved model must do better than a change of batch would.
+LEAST_GAIN, LEAST_GAIN_IF_NEW, FEWEST_CELLS = 0.06, 0.4, 3
+# A cell with less than this share of its label's type would be emptied, were the label believed.
+LEAST_OF_LABEL = 0.1
+MOST_ROUNDS = 30
+
 
 def enrichment(counts: Floats, mean: Floats, own: Floats | float = 0) -> Floats:
     """(types, genes): u, after taking a molecule's `own` part out of the counts."""
@@ -47,13 +59,14 @@ def enrichment(counts: Floats, mean: Floats, own: Floats | float = 0) -> Floats:
 
 
 def shrunk(counts: Floats, expected: Floats) -> Floats:
-    pseudocount = LEAST_PSEUDOCOUNT + PSEUDOCOUNT / (1 + expected / WELL_SEEN) ** 2
+    """u = (n + a) / (N m + a), equation (1)."""
+    pseudocount = LEAST_PSEUDOCOUNT + PSEUDOCOUNT / (1 + expected / COUNT_SCALE) ** 2
     return (np.maximum(counts, 0) + pseudocount) / (expected + pseudocount)
 
 
 def log_evidence(ratios: Floats) -> Floats:
-    """The log likelihood ratio that a molecule gives for the type around it."""
-    return np.log((1 - STRAYS) * ratios + STRAYS)
+    """e_t(g) = log(0.75 u_tg + 0.25): a molecule's log likelihood ratio for the type around it."""
+    return np.log((1 - CONTAMINATION) * ratios + CONTAMINATION)
 
 
 def marker_shares(counts: Floats) -> Floats:
@@ -106,18 +119,8 @@ def leading_markers(counts: Floats, mean: Floats, n_genes: int) -> Integers:
     ]
 
 
-# Clustering starts from far more groups than there are types, as rare ones matter.
-MOST_CLUSTERS, CELLS_PER_CLUSTER, COMPONENTS = 64, 24, 24
-# A type must predict its cells' molecules better than the other types do, by this many nats each.
-# One that is new to a saved model must do better than a change of batch would.
-LEAST_GAIN, LEAST_GAIN_IF_NEW, FEWEST_CELLS = 0.06, 0.4, 3
-# A cell with less than this share of its label's type would be emptied, were the label believed.
-LEAST_OF_LABEL = 0.1
-MOST_ROUNDS = 30
-
-
 @dataclass(frozen=True)
-class Typed:
+class TypeAssignment:
     types: Integers  # by cell; -1 for the entry of unassigned molecules
     native: Floats  # by molecule: a first probability, from its gene and its part of the cell
 
@@ -129,31 +132,34 @@ class _Mixtures:
     log_likelihood: Floats  # (cells,)
 
 
-def assign_types(points: Points, ratios: Floats, frequencies: Floats) -> Typed:
+def assign_types(points: Points, ratios: Floats, frequencies: Floats) -> TypeAssignment:
     """The type of most of each cell's molecules, or its label unless the genes contradict that."""
-    mixtures = _mix(_likelihoods(points, ratios), _sizes(points), frequencies)
+    mixtures = _cell_mixtures(_likelihoods(points, ratios), _sizes(points), frequencies)
     labelled = mixtures.shares[np.arange(len(points.labels)), points.labels]
     contradicted = (labelled < LEAST_OF_LABEL) & (mixtures.shares.max(axis=1) > 0.5)
     unknown = (points.labels < 0) | contradicted
     types = np.where(unknown, mixtures.shares.argmax(axis=1), points.labels)
-    return _typed(points, ratios, mixtures, types)
+    return _assignment(points, ratios, mixtures, types)
 
 
-def type_counts(points: Points, typed: Typed, shape: tuple[int, int]) -> Floats:
+def type_counts(points: Points, assignment: TypeAssignment, shape: tuple[int, int]) -> Floats:
     """(types, genes): the native molecules."""
-    keys = np.maximum(typed.types, 0).take(points.cell) * shape[1] + points.gene
-    return sum_by(keys, typed.native, shape)
+    keys = np.maximum(assignment.types, 0).take(points.cell) * shape[1] + points.gene
+    return sum_by(keys, assignment.native, shape)
 
 
 def labelled_counts(points: Points, n_types: int, mean: Floats) -> Floats:
     """The counts of the types that the user gave."""
     labelled = (points.labels >= 0).take(points.cell)
-    typed, shape = Typed(points.labels, labelled.astype(np.float32)), (n_types, len(mean))
+    assignment, shape = (
+        TypeAssignment(points.labels, labelled.astype(np.float32)),
+        (n_types, len(mean)),
+    )
     for _ in range(2):
-        ratios = enrichment(type_counts(points, typed, shape), mean)
-        typed = assign_types(points, ratios, np.full(n_types, 1 / n_types))
-        typed = Typed(typed.types, typed.native * labelled)
-    return type_counts(points, typed, shape)
+        ratios = enrichment(type_counts(points, assignment, shape), mean)
+        assignment = assign_types(points, ratios, np.full(n_types, 1 / n_types))
+        assignment = TypeAssignment(assignment.types, assignment.native * labelled)
+    return type_counts(points, assignment, shape)
 
 
 def find_types(
@@ -165,42 +171,46 @@ def find_types(
     """
     n_known, n_genes = known.shape
     wanted = np.clip(points.n_cells // CELLS_PER_CLUSTER, 8, MOST_CLUSTERS)
-    clusters = _clusters(points, n_genes, max(wanted, 2 * (n_types or 0)), seed)
-    typed = Typed(np.append(clusters + n_known, -1), 1.0 * (points.cell < points.n_cells))
+    clusters = _initial_clusters(points, n_genes, max(wanted, 2 * (n_types or 0)), seed)
+    assignment = TypeAssignment(
+        np.append(clusters + n_known, -1), 1.0 * (points.cell < points.n_cells)
+    )
     sizes, pairs = _sizes(points), pd.factorize(points.cell * n_genes + points.gene)[0]
     prior = np.pad(known, [(0, clusters.max() + 1), (0, 0)])
     least = LEAST_GAIN_IF_NEW if n_known else LEAST_GAIN
     for number in range(MOST_ROUNDS):
-        counts: Floats = prior + type_counts(points, typed, prior.shape)
+        counts: Floats = prior + type_counts(points, assignment, prior.shape)
         if len(counts) == 1:
             return counts
         ratios = enrichment(counts, mean)
-        likelihoods = _likelihoods(points, ratios, _held_out(points, typed, counts, mean, pairs))
-        frequencies = np.bincount(typed.types[:-1], minlength=len(counts)) + 1.0
-        mixtures = _mix(likelihoods, sizes, frequencies / frequencies.sum())
+        likelihoods = _likelihoods(
+            points, ratios, _held_out(points, assignment, counts, mean, pairs)
+        )
+        frequencies = np.bincount(assignment.types[:-1], minlength=len(counts)) + 1.0
+        mixtures = _cell_mixtures(likelihoods, sizes, frequencies / frequencies.sum())
         types, kept = mixtures.shares.argmax(axis=1), np.ones(len(counts), bool)
         if number:
             likelihoods[np.arange(len(types)), :, types] = 0
-            without = _mix(likelihoods, sizes, frequencies / frequencies.sum())
+            without = _cell_mixtures(likelihoods, sizes, frequencies / frequencies.sum())
             gains = _gains(types[:-1], mixtures, without, points.counts)
             gains[:n_known] = np.inf
             fallback = without.shares.argmax(axis=1)
-            kept = _worth_keeping(gains, types[:-1], fallback[:-1], least, n_types)
+            kept = _types_to_keep(gains, types[:-1], fallback[:-1], least, n_types)
             types = np.where(kept, mixtures.shares, -1).argmax(axis=1)
         # Weighting by gene as well would let a type drift towards one compartment of its cells.
         native = _of_own_type(mixtures, types).take(points.part) * (points.cell < points.n_cells)
-        typed = Typed(np.append(np.cumsum(kept)[types[:-1]] - 1, -1), native)
+        assignment = TypeAssignment(np.append(np.cumsum(kept)[types[:-1]] - 1, -1), native)
         prior = prior[kept]
         if number and kept.all():
             break
-    counts = prior + type_counts(points, typed, prior.shape)
+    counts = prior + type_counts(points, assignment, prior.shape)
     if not n_types:
         counts = _merged(counts, prior + _cross_validated(points, counts, mean), n_known)
     order = np.argsort(-counts[n_known:].sum(axis=1), kind="stable")
     return np.vstack([counts[:n_known], counts[n_known:][order]])
 
 
-def _clusters(points: Points, n_genes: int, n_clusters: int, seed: int) -> Integers:
+def _initial_clusters(points: Points, n_genes: int, n_clusters: int, seed: int) -> Integers:
     """k-means on the leading components of the cells' square-root gene shares."""
     random, n_cells = np.random.default_rng(seed), points.n_cells
     weights = np.where(points.part % N_PARTS == 0, np.float32(1), np.float32(0.4))
@@ -212,16 +222,16 @@ def _clusters(points: Points, n_genes: int, n_clusters: int, seed: int) -> Integ
     scores = matrix @ basis
     scores /= np.linalg.norm(scores, axis=1, keepdims=True) + 1e-9
     # A cell of few molecules is far from all others, and must not attract a centre for that.
-    trust = np.minimum(points.counts[:-1] / points.counts[:-1].mean(), 1) ** 2
+    weight = np.minimum(points.counts[:-1] / points.counts[:-1].mean(), 1) ** 2
     centres, nearest = [], np.full(n_cells, 4.0)
     for _ in range(min(n_clusters, n_cells)):
-        chances = trust * nearest + 1e-12
+        chances = weight * nearest + 1e-12
         centres.append(scores[random.choice(n_cells, p=chances / chances.sum())])
         nearest = np.minimum(nearest, np.maximum(2 - 2 * scores @ centres[-1], 0))
     means = np.array(centres)
     for _ in range(10):
         clusters = np.unique(vq(scores, means, check_finite=False)[0], return_inverse=True)[1]
-        members = sparse.csr_array((trust, (clusters, np.arange(n_cells))))
+        members = sparse.csr_array((weight, (clusters, np.arange(n_cells))))
         means = (members @ scores / members.sum(axis=1)[:, None]).astype(np.float32)
     return clusters
 
@@ -232,13 +242,13 @@ def _sizes(points: Points) -> Floats:
 
 
 def _held_out(
-    points: Points, typed: Typed, counts: Floats, mean: Floats, pairs: Integers
+    points: Points, assignment: TypeAssignment, counts: Floats, mean: Floats, pairs: Integers
 ) -> tuple[Integers, Floats]:
     """Each cell's type, and its parts' S for that type when the cell is left out of the profile."""
-    types = np.maximum(typed.types, 0)
+    types = np.maximum(assignment.types, 0)
     others = counts.take(types.take(points.cell) * len(mean) + points.gene)
-    others -= np.bincount(pairs, typed.native).take(pairs)
-    total = points.spread(counts.sum(axis=1)[types] - points.by_cell(typed.native))
+    others -= np.bincount(pairs, assignment.native).take(pairs)
+    total = points.spread(counts.sum(axis=1)[types] - points.by_cell(assignment.native))
     expected = np.maximum(total, 0) * mean.astype(np.float32).take(points.gene)
     evidence = log_evidence(shrunk(others.astype(np.float32), expected))
     return types, sum_by(points.part, evidence, (len(types), N_PARTS))
@@ -257,7 +267,7 @@ def _likelihoods(
     return np.exp(np.maximum(sums, -60, out=sums), out=sums)
 
 
-def _mix(likelihoods: Floats, sizes: Floats, frequencies: Floats) -> _Mixtures:
+def _cell_mixtures(likelihoods: Floats, sizes: Floats, frequencies: Floats) -> _Mixtures:
     shares, totals = np.empty_like(likelihoods[:, 0]), np.empty_like(sizes)
     posterior = np.empty_like(likelihoods)
     _fit_mixtures(likelihoods, sizes, frequencies.astype(np.float32), shares, posterior, totals)
@@ -269,12 +279,14 @@ def _of_own_type(mixtures: _Mixtures, types: Integers) -> Floats:
     return mixtures.posterior[np.arange(len(types)), :, types].clip(0.1, 0.9)
 
 
-def _typed(points: Points, ratios: Floats, mixtures: _Mixtures, types: Integers) -> Typed:
+def _assignment(
+    points: Points, ratios: Floats, mixtures: _Mixtures, types: Integers
+) -> TypeAssignment:
     of_part = _of_own_type(mixtures, types)
     odds = (of_part / (1 - of_part)).take(points.part)
     odds *= ratios.take(types.take(points.cell) * ratios.shape[1] + points.gene)
     native = odds / (1 + odds) * (points.cell < points.n_cells)
-    return Typed(np.append(types[:-1], -1), native)
+    return TypeAssignment(np.append(types[:-1], -1), native)
 
 
 def _gains(types: Integers, mixtures: _Mixtures, without: _Mixtures, counts: Floats) -> Floats:
@@ -286,9 +298,9 @@ def _gains(types: Integers, mixtures: _Mixtures, without: _Mixtures, counts: Flo
     return np.where(cells < FEWEST_CELLS, 0, gain / np.maximum(molecules, 1))
 
 
-def _worth_keeping(
+def _types_to_keep(
     gains: Floats, types: Integers, fallback: Integers, least: float, n_types: int | None
-) -> Any:
+) -> NDArray[np.bool_]:
     """Drop the types of least gain, but never one with those that its cells would fall back on."""
     n = len(gains)
     moves = np.bincount(types * n + fallback, minlength=n * n).reshape(n, n)
@@ -333,7 +345,7 @@ def _merged(counts: Floats, whole: Floats, n_known: int) -> Floats:
 
 
 @compiled
-def _add_rows(table: Any, rows: Any, targets: Any, sums: Any) -> None:
+def _add_rows(table: Floats, rows: Integers, targets: Integers, sums: Floats) -> None:
     for index in range(len(rows)):
         row, target = np.uint64(rows[index]), np.uint64(targets[index])
         for column in range(table.shape[1]):
@@ -342,9 +354,14 @@ def _add_rows(table: Any, rows: Any, targets: Any, sums: Any) -> None:
 
 @vectorised
 def _fit_mixtures(
-    likelihoods: Any, sizes: Any, frequencies: Any, shares: Any, posterior: Any, totals: Any
+    likelihoods: Floats,
+    sizes: Floats,
+    frequencies: Floats,
+    shares: Floats,
+    posterior: Floats,
+    totals: Floats,
 ) -> None:
-    """EM for each q_c, with parts weighted by their molecules, and one molecule's worth of prior.
+    """EM for each q_c of (2), with parts weighted by their molecules and a prior of one molecule.
 
     It starts from even shares, so that a rare type is not held back by its rarity.
     """

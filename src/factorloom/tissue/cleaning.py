@@ -35,6 +35,46 @@ _NOT_ADAPTED = (
     "other type would lose its own molecules."
 )
 
+KIND = "Spillover"
+
+# From each key in the file, which never changes, to the attribute that holds it.
+RESULTS = {
+    "cells": "cells_",
+    "genes": "genes_",
+    "types": "types_",
+    "profiles": "profiles_",
+    "uncleaned_counts": "uncleaned_counts_",
+    "flows": "flows_",
+    "examples": "examples_",
+    "judged": "judged_",
+    "n_read": "n_read_",
+    "formats": "formats_",
+    "dropped": "dropped_",
+    "notes": "notes_",
+}
+CELL_COLUMNS = (
+    "sample", "type", "foreign_share", "molecules", "removed", "received", "cleaned", "x", "y",
+)  # fmt: skip
+SETTINGS = {"n_types": "n_types", "n_jobs": "n_jobs", "random_state": "random_state"}
+COUNTS = {"values": "data", "genes": "indices", "starts": "indptr"}
+_MODEL = {
+    "genes": "genes",
+    "types": "types",
+    "notes": "notes",
+    "judged": "judged",
+    "signature": "signature",
+    "labels": "labels",
+}
+_PARAMETERS = {
+    "counts": "counts",
+    "own_counts": "own",
+    "mean_profile": "mean",
+    "frequencies": "frequencies",
+    "alike": "alike",
+    "molecules": "molecules",
+}
+_KERNEL = {"radius": "radius", "depth_scale": "depth_scale"}
+
 
 @dataclass(frozen=True)
 class SectionModel:
@@ -236,47 +276,6 @@ def _notes(section: Section, parameters: Parameters) -> list[str]:
             "own, so each was cleaned without its neighbours. If so, add a column 'fov'."
         ]
     return []
-
-
-KIND = "Spillover"
-
-# From each key in the file, which never changes, to the attribute that holds it.
-RESULTS = {
-    "cells": "cells_",
-    "genes": "genes_",
-    "types": "types_",
-    "profiles": "profiles_",
-    "uncleaned_counts": "uncleaned_counts_",
-    "flows": "flows_",
-    "examples": "examples_",
-    "judged": "judged_",
-    "n_read": "n_read_",
-    "formats": "formats_",
-    "dropped": "dropped_",
-    "notes": "notes_",
-}
-CELL_COLUMNS = (
-    "sample", "type", "foreign_share", "molecules", "removed", "received", "cleaned", "x", "y",
-)  # fmt: skip
-SETTINGS = {"n_types": "n_types", "n_jobs": "n_jobs", "random_state": "random_state"}
-COUNTS = {"values": "data", "genes": "indices", "starts": "indptr"}
-_MODEL = {
-    "genes": "genes",
-    "types": "types",
-    "notes": "notes",
-    "judged": "judged",
-    "signature": "signature",
-    "labels": "labels",
-}
-_PARAMETERS = {
-    "counts": "counts",
-    "own_counts": "own",
-    "mean_profile": "mean",
-    "frequencies": "frequencies",
-    "alike": "alike",
-    "molecules": "molecules",
-}
-_KERNEL = {"radius": "radius", "depth_scale": "depth_scale"}
 
 
 def own_columns(cells: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:

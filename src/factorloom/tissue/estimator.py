@@ -6,7 +6,7 @@ from functools import cached_property
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
-from factorloom.backend import open_backend
+from factorloom.backend import Scheduler, open_backend
 from factorloom.errors import InputError, name_some
 from factorloom.io.model_file import fill, from_tree, open_model, read_tree, to_tree, write_model
 from factorloom.io.molecules.reader import read_molecules
@@ -25,9 +25,10 @@ from factorloom.streaming import Held, hold
 from factorloom.tissue import cleaning
 from factorloom.tissue.cleaning import MOST_TYPES, SectionModel, model_section
 from factorloom.tissue.origins import given_table
-from factorloom.tissue.results import Judged, summarise, write_molecules
+from factorloom.tissue.results import SectionOrigins, summarise, write_molecules
 
 Place = str | PathLike[str]
+GivenTypes: TypeAlias = str | Mapping | pd.Series
 
 # `counts_` has sparse columns where it would have more entries than this.
 MOST_DENSE = 50_000_000
@@ -97,11 +98,11 @@ class Spillover(BaseEstimator):
         self,
         molecules: Any,
         outlines: Any = None,
-        types: Any = None,
+        types: GivenTypes | None = None,
         *,
         write_to: Place | None = None,
         work_dir: Place | None = None,
-        scheduler: Any = None,
+        scheduler: Scheduler = None,
     ) -> "Spillover":
         """Find the cell types and the spill-over between them, and clean the counts.
 
@@ -115,6 +116,10 @@ class Spillover(BaseEstimator):
             whose genes contradict its label, but only for the cleaning: see `cleaned_as`.
         write_to : path, optional. A Parquet file for every molecule and its origin.
         work_dir, scheduler : as in `FISHFactor.fit`.
+
+        Returns
+        -------
+        The model itself.
         """
         return self._clean(molecules, outlines, types, None, write_to, work_dir, scheduler)
 
@@ -125,9 +130,28 @@ class Spillover(BaseEstimator):
         outlines: Any = None,
         write_to: Place | None = None,
         work_dir: Place | None = None,
-        scheduler: Any = None,
+        scheduler: Scheduler = None,
     ) -> "Spillover":
-        """Clean another section with these types, and any that only it has. See `fit`."""
+        """Clean another section with these types, and any that only it has.
+
+        Parameters
+        ----------
+        molecules, outlines, write_to, work_dir, scheduler : as in `fit`.
+
+        Returns
+        -------
+        Spillover
+            A new model, with the other section's counts and cells.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_tissue(400).molecules
+        >>> left = molecules["x"] < molecules["x"].median()
+        >>> right = fl.Spillover().fit(molecules[left]).project(molecules[~left])
+        >>> right.counts_.shape[1]
+        300
+        """
         check_is_fitted(self)
         return clone(self)._clean(
             molecules, outlines, None, self._model, write_to, work_dir, scheduler
@@ -136,6 +160,10 @@ class Spillover(BaseEstimator):
     def origins(self, molecules: Any, *, outlines: Any = None) -> pd.DataFrame:
         """Where each molecule came from: the fitted ones, or another section's as in `project`.
 
+        Parameters
+        ----------
+        molecules, outlines : as in `fit`.
+
         Returns
         -------
         DataFrame with a row for each row of the input, in its order
@@ -143,13 +171,20 @@ class Spillover(BaseEstimator):
             none does. `type`: its likeliest type; missing if it is ambient. `cell`: the holder if
             it is native, or else the neighbour that it clearly came from; missing if there is none.
             Unassigned molecules get one too, but are never in `counts_`.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_tissue(200).molecules
+        >>> list(fl.Spillover().fit(molecules).origins(molecules))
+        ['native', 'type', 'cell']
         """
         check_is_fitted(self)
         source = read_molecules(molecules, outlines=outlines)
         with open_backend(self.n_jobs) as backend:
             held = hold(source, backend, unassigned=True, numbered=True)
             found = model_section(held, seed_of(self.random_state), saved=self._model)
-            table = Judged.of(held, *found).by_input_row()
+            table = SectionOrigins.of(held, *found).by_input_row()
         return table.set_axis(molecules.index) if isinstance(molecules, pd.DataFrame) else table
 
     @cached_property
@@ -176,6 +211,7 @@ class Spillover(BaseEstimator):
 
     @classmethod
     def load(cls, path: Place) -> "Spillover":
+        """Open a file that `save` wrote."""
         with open_model(path, cleaning.KIND) as root:
             tree = read_tree(root)
             model = cls(**from_tree(tree["settings"], cleaning.SETTINGS))
@@ -199,11 +235,11 @@ class Spillover(BaseEstimator):
         self,
         molecules: Any,
         outlines: Any,
-        types: Any,
+        types: GivenTypes | None,
         saved: SectionModel | None,
         write_to: Place | None,
         work_dir: Place | None,
-        scheduler: Any,
+        scheduler: Scheduler,
     ) -> "Spillover":
         n_types, seed = self._wanted_types(), seed_of(self.random_state)
         if n_types and types is not None:
@@ -217,7 +253,7 @@ class Spillover(BaseEstimator):
             labels = None if types is None else _labels(held, types)
             wanted = n_types if saved is None else None
             model, section = model_section(held, seed, n_types=wanted, labels=labels, saved=saved)
-            judged = Judged.of(held, model, section)
+            judged = SectionOrigins.of(held, model, section)
             with helper_threads(self.n_jobs, 1) as pool:
                 writing = write_to and pool.submit(write_molecules, judged, write_to)
                 summary = summarise(judged)
@@ -239,7 +275,7 @@ class Spillover(BaseEstimator):
         return self
 
 
-def _labels(held: Held, types: Any) -> pd.Categorical:
+def _labels(held: Held, types: GivenTypes) -> pd.Categorical:
     """The type that the user gave each of the held cells."""
     cells = given_table(held)
     if isinstance(types, str):

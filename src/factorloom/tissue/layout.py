@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
 from factorloom.compiling import compiled, frozen
@@ -36,6 +36,14 @@ OVERLAPPING_FIELDS, OVERLAPPING_CELLS = 0.05, 0.2
 # Cells are apart if under this share of them touch, and of the molecules lie between them.
 RARELY, TOUCHING = 0.1, 1.25
 MOST_QUERIED = 5000
+
+# A tile's molecules, and their number times the types', which its memory follows.
+TILE_MOLECULES, TILE_VALUES = 500_000, 8_000_000
+# The tiles' edges are quantiles of the positions of about this many molecules.
+SURVEYED = 200_000
+# The sample is of squares with this side. Cells this near a square's edge may lack neighbours.
+SQUARE, BORDER = 16 * UNIT, 2 * UNIT
+CELLS_PER_LABEL = 50
 
 
 @dataclass(frozen=True)
@@ -99,7 +107,7 @@ def lay_out(held: Held) -> Layout:
         cell_origin[:, :2] = centres[:, :2] - at[:, :2] / scale[field, :1]
         field_scale = 0 * scale
 
-    def by_code(of_cells: NDArray[Any], of_fields: NDArray[Any]) -> NDArray[Any]:
+    def by_code(of_cells: np.ndarray, of_fields: np.ndarray) -> NDArray[Any]:
         table = np.zeros((len(held.by_cell), *of_cells.shape[1:]), of_cells.dtype)
         table[held.cells] = of_cells
         return np.concatenate([table, of_fields[::-1]])
@@ -166,7 +174,7 @@ def _contacts(centres: Floats, radii: Floats) -> tuple[float, float]:
 
 
 @compiled
-def _widen(x: Any, y: Any, z: Any, cell: Any, bounds: Any) -> None:
+def _widen(x: Floats, y: Floats, z: Floats, cell: Integers, bounds: Floats) -> None:
     for row in range(len(cell)):
         if cell[row] >= 0:
             own = np.uint32(cell[row])
@@ -178,18 +186,18 @@ def _widen(x: Any, y: Any, z: Any, cell: Any, bounds: Any) -> None:
 
 @compiled
 def _fill(
-    rows: Any,
-    x: Any,
-    y: Any,
-    z: Any,
-    gene: Any,
-    cell: Any,
-    nucleus: Any,
-    origin: Any,
-    scale: Any,
-    cell_number: Any,
-    gene_number: Any,
-    records: Any,
+    rows: Integers,
+    x: Floats,
+    y: Floats,
+    z: Floats,
+    gene: Integers,
+    cell: Integers,
+    nucleus: Integers,
+    origin: Floats,
+    scale: Floats,
+    cell_number: Integers,
+    gene_number: Integers,
+    records: Integers,
 ) -> int:
     n = 0
     for row in rows:
@@ -203,15 +211,6 @@ def _fill(
         records[n, CELL], records[n, ROW] = cell_number[code], row
         n += 1
     return n
-
-
-# A tile's molecules, and their number times the types', which its memory follows.
-TILE_MOLECULES, TILE_VALUES = 500_000, 8_000_000
-# The tiles' edges are quantiles of the positions of about this many molecules.
-SURVEYED = 200_000
-# The sample is of squares with this side. Cells this near a square's edge may lack neighbours.
-SQUARE, BORDER = 16 * UNIT, 2 * UNIT
-CELLS_PER_LABEL = 50
 
 
 @dataclass(frozen=True)
@@ -232,7 +231,7 @@ class Section:
 class Tile:
     """Some cells, in rising order, with all their molecules and the unassigned ones among them."""
 
-    pieces: Sequence[Any]  # of the molecules' records; they may be on disk
+    pieces: Sequence[ArrayLike]  # of the molecules' records; they may be on disk
     cells: Integers
     anchors: Integers
     labels: Integers
@@ -243,7 +242,9 @@ class Tile:
     high: tuple[int, int] = (2 * FARTHEST, 2 * FARTHEST)
 
     @classmethod
-    def of(cls, section: Section, pieces: Sequence[Any], cells: Integers, *box: Any) -> "Tile":
+    def of(
+        cls, section: Section, pieces: Sequence[ArrayLike], cells: Integers, *box: tuple[int, int]
+    ) -> "Tile":
         layout, codes = section.layout, section.layout.codes[cells]
         placing = np.column_stack([layout.origin[codes, :2], layout.scale[codes, 0]])
         shapes = [each[cells] for each in section.shapes]
@@ -253,7 +254,7 @@ class Tile:
 
     @property
     def size(self) -> int:
-        return sum(piece.shape[0] for piece in self.pieces)
+        return sum(np.shape(piece)[0] for piece in self.pieces)
 
     def owns(self, x: Integers, y: Integers) -> NDArray[np.bool_]:
         return (x >= self.low[0]) & (x < self.high[0]) & (y >= self.low[1]) & (y < self.high[1])
@@ -262,11 +263,11 @@ class Tile:
 def sample_tile(section: Section, n_cells: int, seed: int, unassigned: bool) -> Tile:
     """The cells, about this many, that lie in randomly chosen squares."""
     layout = section.layout
-    lots = _lots(layout.anchors, seed)
-    limit = np.sort(lots)[n_cells] if n_cells < len(lots) else 1.0
+    draws = _square_draws(layout.anchors, seed)
+    limit = np.sort(draws)[n_cells] if n_cells < len(draws) else 1.0
     # A rare type that the user named must not be left to chance.
-    cells, labelled = lots <= limit, np.flatnonzero(section.labels >= 0)
-    rank = pd.Series(lots[labelled]).groupby(section.labels[labelled]).rank("first")
+    cells, labelled = draws <= limit, np.flatnonzero(section.labels >= 0)
+    rank = pd.Series(draws[labelled]).groupby(section.labels[labelled]).rank("first")
     cells[labelled[rank <= CELLS_PER_LABEL]] = True
     by_code = np.append(cells, unassigned)[layout.cell]
 
@@ -275,7 +276,7 @@ def sample_tile(section: Section, n_cells: int, seed: int, unassigned: bool) -> 
         if limit == 1 or not unassigned:
             return records
         outside, kept = np.flatnonzero(records[:, CELL] < 0), np.ones(len(records), bool)
-        kept[outside] = _lots(records[outside, :2], seed) <= limit
+        kept[outside] = _square_draws(records[outside, :2], seed) <= limit
         return records[kept]
 
     pieces = list(section.held.backend.run(chosen, section.held.batches))
@@ -287,7 +288,7 @@ def well_inside(x: Integers, y: Integers) -> NDArray[np.bool_]:
     return ((x + BORDER) % SQUARE >= 2 * BORDER) & ((y + BORDER) % SQUARE >= 2 * BORDER)
 
 
-def _lots(anchors: Integers, seed: int) -> Floats:
+def _square_draws(anchors: Integers, seed: int) -> Floats:
     across, down = (anchors[:, axis].astype(np.int64) // SQUARE for axis in (0, 1))
     return uniform_of(((across << 32) + down).view(np.uint64), seed)
 
@@ -372,7 +373,9 @@ def _by_tile(anchors: Integers, across: Integers, down: Integers) -> Iterator[tu
 
 
 @compiled
-def _list_rows(anchors: Any, across: Any, down: Any, cursor: Any, rows: Any) -> None:
+def _list_rows(
+    anchors: Integers, across: Integers, down: Integers, cursor: Integers, rows: Integers
+) -> None:
     """Advance the cursor of each tile that an anchor reaches and, given room, list it there."""
     n_columns, n_rows = len(down), down.shape[1] - 1
     for row in range(len(anchors)):

@@ -24,6 +24,15 @@ CORE_RADIUS, CORE_HEIGHT = 0.8, 1.1
 # How much a molecule outside the nucleus counts towards its cell's middle.
 CYTOPLASM_WEIGHT = 0.25
 
+# Columns of a table that are summed at once.
+COLUMNS = 4
+# The radius is such that a typical molecule's K sum to this: about 40 neighbours in 3-D.
+WEIGHT, WIDEST = 9.0, 1.5
+# Molecules of one gene within this share of the radius, in the plane, may be one detected twice.
+REPEAT = 0.1
+# A bound on the work for one molecule, which only a heap of molecules at one spot reaches.
+MOST_NEAR = 8192
+
 
 @dataclass(frozen=True)
 class Points:
@@ -52,7 +61,7 @@ class Points:
         keys = (records[:, Y].astype(np.int64) // height << 32) + records[:, X] + FARTHEST
         order = np.argsort(keys)
         records = records.take(order, axis=0)
-        _settle_ties(keys.take(order), records)
+        _break_ties(keys.take(order), records)
         x, y, z, gene, number, row = np.ascontiguousarray(records.T)
         codes, numbers = pd.factorize(number)
         n_cells = len(tile.cells)
@@ -72,7 +81,7 @@ class Points:
     def n_cells(self) -> int:
         return len(self.labels) - 1
 
-    def by_cell(self, values: NDArray[Any] | None = None) -> NDArray[Any]:
+    def by_cell(self, values: np.ndarray | None = None) -> NDArray[Any]:
         return np.bincount(self.cell, values, self.n_cells + 1)
 
     def spread(self, by_cell: Floats) -> Floats:
@@ -131,7 +140,7 @@ class Points:
         return self.cell * N_PARTS + np.where(across < CORE_RADIUS**2 * width, cap, around)
 
 
-def sum_by(keys: Integers, values: NDArray[Any], shape: tuple[int, int]) -> Floats:
+def sum_by(keys: Integers, values: np.ndarray, shape: tuple[int, int]) -> Floats:
     """The sum of the values at each flat position of a matrix."""
     return np.bincount(keys, values, shape[0] * shape[1]).reshape(shape).astype(float, copy=False)
 
@@ -162,7 +171,7 @@ def _within_shapes(
 
 
 @compiled
-def _moments(cell: Any, weights: Any, offsets: Any, n_cells: int) -> Floats:
+def _moments(cell: Integers, weights: Floats, offsets: Floats, n_cells: int) -> Floats:
     sums = np.zeros((n_cells, 4))
     for row in range(len(cell)):
         own, weight = np.uint64(cell[row]), weights[row]
@@ -174,7 +183,7 @@ def _moments(cell: Any, weights: Any, offsets: Any, n_cells: int) -> Floats:
 
 
 @compiled
-def _settle_ties(keys: Any, records: Any) -> None:
+def _break_ties(keys: Integers, records: Integers) -> None:
     """Sort records of one key by their other columns, as the sort left them in any order."""
     for start in range(1, len(keys)):
         at = start
@@ -187,16 +196,6 @@ def _settle_ties(keys: Any, records: Any) -> None:
             for each in range(ROW + 1):
                 records[at, each], records[at - 1, each] = records[at - 1, each], records[at, each]
             at -= 1
-
-
-# Columns of a table that are summed at once.
-COLUMNS = 4
-# The radius is such that a typical molecule's K sum to this: about 40 neighbours in 3-D.
-WEIGHT, WIDEST = 9.0, 1.5
-# Molecules of one gene within this share of the radius, in the plane, may be one detected twice.
-REPEAT = 0.1
-# A bound on the work for one molecule, which only a heap of molecules at one spot reaches.
-MOST_NEAR = 8192
 
 
 @dataclass(frozen=True)
@@ -272,7 +271,12 @@ def _search(points: Points, kernel: Kernel) -> _Search:
 
 @compiled
 def _kernel_values(
-    search: _Search, queries: Any, first: Any, own: Any, near: Any, values: Any
+    search: _Search,
+    queries: Integers,
+    first: int | np.intp,
+    own: Floats,
+    near: Integers,
+    values: Floats,
 ) -> tuple[int, int]:
     """K between up to `WIDE` close queries of one strip, from the `first` on, and all near them.
 
@@ -315,7 +319,9 @@ def _kernel_values(
 
 
 @compiled
-def _add_neighbours(search: _Search, cell: Any, queries: Any, table: Any, sums: Any) -> None:
+def _add_neighbours(
+    search: _Search, cell: Integers, queries: Integers, table: Floats, sums: Floats
+) -> None:
     own, holders = np.zeros(6 * WIDE, np.float32), np.zeros(WIDE, np.float32)
     near, values = np.empty(MOST_NEAR, np.uint64), np.empty(MOST_NEAR * WIDE, np.float32)
     first, flat, stride, zeros = np.intp(0), sums.ravel(), sums.shape[1], load_wide(own, 0)
@@ -345,7 +351,13 @@ def _add_neighbours(search: _Search, cell: Any, queries: Any, table: Any, sums: 
 
 @compiled
 def _choose_cells(
-    search: _Search, cell: Any, queries: Any, types: Any, wanted: Any, cells: Any, weights: Any
+    search: _Search,
+    cell: Integers,
+    queries: Integers,
+    types: Integers,
+    wanted: NDArray[np.bool_],
+    cells: Integers,
+    weights: Floats,
 ) -> None:
     own, by_cell = np.zeros(6 * WIDE, np.float32), np.zeros(len(types), np.float32)
     near, values = np.empty(MOST_NEAR, np.uint64), np.empty(MOST_NEAR * WIDE, np.float32)

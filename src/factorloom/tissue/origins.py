@@ -53,7 +53,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class _Judged:
+class _TilePosterior:
     points: Points
     queries: Integers
     types: Integers  # by cell
@@ -77,7 +77,7 @@ def draw_native(section: Section, parameters: Parameters, seed: int) -> Iterator
 
 
 def _map_tiles(
-    summarise: Callable[[Tile, Parameters, _Judged], Result],
+    summarise: Callable[[Tile, Parameters, _TilePosterior], Result],
     section: Section,
     parameters: Parameters,
     purpose: str,
@@ -97,32 +97,36 @@ def _map_tiles(
 
 
 def _run(
-    summarise: Callable[[Tile, Parameters, _Judged], Result],
+    summarise: Callable[[Tile, Parameters, _TilePosterior], Result],
     tile: Tile,
     parameters: Parameters,
     removing: bool,
 ) -> Result:
     points = Points.of(tile, parameters.kernel.steps)
-    typed = assign_types(points, parameters.ratios, parameters.frequencies)
+    assignment = assign_types(points, parameters.ratios, parameters.frequencies)
     queries = np.flatnonzero(tile.owns(points.anchor_x, points.anchor_y))
-    holder = typed.types.take(points.cell[queries])
+    holder = assignment.types.take(points.cell[queries])
     native, likeliest, sure = (holder >= 0).astype(np.float32), holder, np.zeros(len(holder), bool)
     if removing and len(queries):
-        around = Neighbourhoods(points, typed, parameters)
+        neighbourhoods = Neighbourhoods(points, assignment, parameters)
         chunks = np.array_split(queries, len(queries) // CHUNK + 1)
-        parts = zip(*(_judge(around, chunk) for chunk in chunks), strict=True)
+        parts = zip(*(_origin_posterior(neighbourhoods, chunk) for chunk in chunks), strict=True)
         native, likeliest, sure = map(np.concatenate, parts)
     own = np.flatnonzero(tile.owns(*tile.anchors.T))
     foreign = np.bincount(points.cell[queries], 1 - native, points.n_cells + 1) / points.counts
-    cells = Cells(tile.cells[own], typed.types[own], foreign[own])
-    judged = _Judged(points, queries, typed.types, native, likeliest, sure, cells)
+    cells = Cells(tile.cells[own], assignment.types[own], foreign[own])
+    judged = _TilePosterior(points, queries, assignment.types, native, likeliest, sure, cells)
     return summarise(tile, parameters, judged)
 
 
-def _judge(around: Neighbourhoods, queries: Integers) -> tuple[Floats, Integers, NDArray[np.bool_]]:
-    """native_i = sum of P(t | all) over the types that count as the holder's."""
-    parameters, holder = around.parameters, around.holder[queries]
-    posterior = Posterior(around.context(queries), parameters.coefficients, parameters.frequencies)
+def _origin_posterior(
+    neighbourhoods: Neighbourhoods, queries: Integers
+) -> tuple[Floats, Integers, NDArray[np.bool_]]:
+    """P(native_i) = sum_t P(t, g_i) / P(g_i) by (4), over the types that count as the holder's."""
+    parameters, holder = neighbourhoods.parameters, neighbourhoods.holder[queries]
+    posterior = Posterior(
+        neighbourhoods.predictors(queries), parameters.coefficients, parameters.frequencies
+    )
     alike = parameters.alike.take(holder, axis=1) & (holder >= 0)
     native = np.minimum((posterior.joint * alike).sum(axis=0) / posterior.total, 1)
     likeliest, sure = holder.copy(), np.zeros(len(queries), bool)
@@ -135,7 +139,7 @@ def _judge(around: Neighbourhoods, queries: Integers) -> tuple[Floats, Integers,
     return native, likeliest, sure
 
 
-def _origins(tile: Tile, parameters: Parameters, judged: _Judged) -> Origins:
+def _origins(tile: Tile, parameters: Parameters, judged: _TilePosterior) -> Origins:
     points, queries = judged.points, judged.queries
     source = np.where(judged.native >= 0.5, points.cell[queries], points.n_cells)
     sure = np.flatnonzero(judged.sure)
@@ -147,7 +151,7 @@ def _origins(tile: Tile, parameters: Parameters, judged: _Judged) -> Origins:
     return Origins(points.row[queries], judged.native, likeliest, numbers, judged.cells)
 
 
-def _draw(seed: int, tile: Tile, parameters: Parameters, judged: _Judged) -> Draw:
+def _draw(seed: int, tile: Tile, parameters: Parameters, judged: _TilePosterior) -> Draw:
     points, queries = judged.points, judged.queries
     keys = np.zeros(len(queries), np.uint64)
     for column in (points.x, points.y, points.z, points.gene):

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 from scipy import sparse
 
 from factorloom.compiling import compiled
@@ -27,7 +28,7 @@ COUNTED_AT_ONCE = 2_000_000
 
 
 @dataclass(frozen=True)
-class Judged:
+class SectionOrigins:
     """The origins of all held molecules. Cells are numbered as in `held.cells`."""
 
     held: Held
@@ -39,7 +40,7 @@ class Judged:
     foreign_share: Floats
 
     @classmethod
-    def of(cls, held: Held, model: SectionModel, section: Section | None) -> "Judged":
+    def of(cls, held: Held, model: SectionModel, section: Section | None) -> "SectionOrigins":
         n, cells = int(held.lengths.sum()), []
         native, kind, source = np.zeros(n, "f4"), np.full(n, -1, "i1"), np.full(n, -1, "i4")
         if section is None or model.parameters is None:
@@ -92,7 +93,7 @@ class Summary:
     examples: pd.DataFrame
 
 
-def summarise(judged: Judged) -> Summary:
+def summarise(judged: SectionOrigins) -> Summary:
     n_cells, types, genes = len(judged.held.cells), judged.model.types, judged.held.gene_names
     gene_number = judged.held.gene_numbers
     # The last row, and the last column of the flows, take the type -1.
@@ -128,7 +129,9 @@ def summarise(judged: Judged) -> Summary:
     )
 
 
-def _count_matrix(judged: Judged, gene_number: Integers, totals: Integers) -> sparse.csr_array:
+def _count_matrix(
+    judged: SectionOrigins, gene_number: Integers, totals: Integers
+) -> sparse.csr_array:
     """List each cell's genes, and then count them a few cells at a time."""
     starts, n_genes = np.append(0, totals.cumsum()), len(judged.held.genes)
     listed, cursor = np.empty(starts[-1], np.min_scalar_type(max(n_genes, 256))), starts[:-1].copy()
@@ -157,7 +160,7 @@ def _count_matrix(judged: Judged, gene_number: Integers, totals: Integers) -> sp
     return sparse.csr_array((values, genes, np.concatenate(pointers)), (len(totals), n_genes))
 
 
-def _window(judged: Judged) -> Any:
+def _window(judged: SectionOrigins) -> NDArray[np.bool_]:
     """By cell: whether it is near one that has much spill-over, among many molecules."""
     if judged.section is None:
         return np.zeros(len(judged.held.cells) + 1, bool)
@@ -168,7 +171,7 @@ def _window(judged: Judged) -> Any:
     return np.append(square == chosen, False)
 
 
-def _in_window(batch: Batch, gene: Integers, window: Any) -> pd.DataFrame:
+def _in_window(batch: Batch, gene: Integers, window: NDArray[np.bool_]) -> pd.DataFrame:
     rows = np.flatnonzero(window.take(batch["holder"]))
     names = ("x", "y", "holder", "native", "type", "source") if len(rows) else ()
     return pd.DataFrame(
@@ -176,7 +179,7 @@ def _in_window(batch: Batch, gene: Integers, window: Any) -> pd.DataFrame:
     )
 
 
-def _examples(judged: Judged, table: pd.DataFrame) -> pd.DataFrame:
+def _examples(judged: SectionOrigins, table: pd.DataFrame) -> pd.DataFrame:
     table = table.reindex(columns=["x", "y", "gene", "holder", "native", "type", "source"])
     table = table.sort_values(list(table)).iloc[:: len(table) // MOST_IN_WINDOW + 1]
 
@@ -196,15 +199,15 @@ def _examples(judged: Judged, table: pd.DataFrame) -> pd.DataFrame:
 
 @compiled
 def _add_up(
-    holder: Any,
-    source: Any,
-    gene: Any,
-    origin: Any,
-    types: Any,
-    flows: Any,
-    uncleaned: Any,
-    removed: Any,
-    received: Any,
+    holder: Integers,
+    source: Integers,
+    gene: Integers,
+    origin: Integers,
+    types: Integers,
+    flows: Integers,
+    uncleaned: Integers,
+    removed: Integers,
+    received: Integers,
 ) -> None:
     for row in range(len(holder)):
         if holder[row] >= 0:
@@ -216,14 +219,16 @@ def _add_up(
 
 
 @compiled
-def _list_genes(holder: Any, source: Any, gene: Any, cursor: Any, listed: Any) -> None:
+def _list_genes(
+    holder: Integers, source: Integers, gene: Integers, cursor: Integers, listed: Integers
+) -> None:
     for row in range(len(holder)):
         if holder[row] >= 0 and source[row] >= 0:
             listed[cursor[source[row]]] = gene[row]
             cursor[source[row]] += 1
 
 
-def write_molecules(judged: Judged, path: str | PathLike[str]) -> None:
+def write_molecules(judged: SectionOrigins, path: str | PathLike[str]) -> None:
     """In the input's order, a batch at a time."""
     held, (fields, field_of_cell) = judged.held, judged.held.source.fields
     samples = fields["sample"].where(fields["sample"] != "", fields["input"])

@@ -94,6 +94,12 @@ def simulate_tissue(
         "perfect" gives each molecule to the cell that made it.
     hybrid : make the last type a rare one that expresses the genes of the first two.
     n_induced : how many genes rise fourfold in cells of type 1 that touch one of type 2.
+    n_genes, n_types, random_state : the panel's size, the number of cell types, and the seed.
+
+    Returns
+    -------
+    SimulatedTissue
+        `molecules`, (molecules, 6), and the truth behind them.
 
     Examples
     --------
