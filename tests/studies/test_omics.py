@@ -6,6 +6,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 from studies_omics import contrast_kept, read
 from studies_peers import corrected, false_calls, unbalanced_draw
+from studies_tests import undetected
 
 import factorloom as fl
 
@@ -107,9 +108,37 @@ def test_counts_are_recognised_however_they_come(counts, change):
     assert len(model.stray_values_) == (change is with_a_code)
 
 
-def test_logs_are_refused_by_a_model_of_counts(counts):
+@pytest.mark.parametrize("method", ["transform", "correct", "score", "impute", "normalise"])
+def test_logs_are_refused_by_a_model_of_counts(counts, method):
+    model = fl.FactorRegression(0).fit(counts[0])
     with pytest.raises(fl.InputError, match="logarithms"):
-        fl.FactorRegression(1).fit(counts[0]).transform(np.log1p(counts[0]))
+        getattr(model, method)(np.log1p(counts[0]))
+
+
+@pytest.mark.parametrize("change", [np.positive, np.log1p])
+def test_a_one_may_mark_undetected_values(change, tmp_path):
+    logs, group, _ = undetected(np.random.default_rng(0), n=6)
+    logs = logs[:, :400]
+    zeros, ones = (change(np.where(logs > 0, np.exp(logs), marker)) for marker in (0, 1))
+    expected = fl.FactorRegression(1).fit(zeros, covariates=group)
+    fl.FactorRegression(1).fit(ones, covariates=group).save(tmp_path / "model.h5")
+    model = fl.load(tmp_path / "model.h5")
+    assert model.stray_values_.empty
+    assert model.duplicate_features_.empty
+    assert_frame_equal(model.covariate_effects_, expected.covariate_effects_)
+    new, fitted = {"study": "new", "covariates": group}, model.loadings_.index
+    assert_frame_equal(model.impute(ones, **new)[fitted], expected.impute(zeros, **new)[fitted])
+
+
+@pytest.mark.parametrize("change", [np.positive, lambda X: np.log2(1 + X), lambda X: 1 + X])
+@pytest.mark.filterwarnings("ignore:The values look like raw")
+def test_zeros_of_fpkm_are_not_censored(change):
+    random = np.random.default_rng(0)
+    depth = random.lognormal(0, 0.2, (40, 1))
+    reads = random.poisson(depth * random.gamma(10, random.lognormal(1, 2, 500) / 10, (40, 500)))
+    # Effective lengths differ a little between samples.
+    lengths = random.lognormal(0.7, 0.7, 500) * random.lognormal(0, 0.02, reads.shape)
+    assert fl.FactorRegression(0).fit(change(reads / lengths / depth / 20)).detection_limits_.empty
 
 
 def test_sparse_counts_are_scaled_by_their_totals():

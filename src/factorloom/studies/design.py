@@ -1,14 +1,15 @@
 """Study labels and covariates: matched to the samples, checked, and encoded as numbers."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import combinations, product
 from numbers import Real
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from factorloom.errors import InputError, name_some
 from factorloom.labels import label_text as label_text
@@ -19,8 +20,13 @@ MOST_LEVELS = 200
 # Sums of squares overflow from about 1e150, and no measurement comes near.
 LARGEST = 1e100
 
+# What users may give: a row for each sample, and a label for each sample.
+Table: TypeAlias = pd.DataFrame | pd.Series | ArrayLike
+Labels: TypeAlias = pd.Series | pd.DataFrame | dict[Hashable, Hashable] | ArrayLike
+Rows = TypeVar("Rows", pd.Series, pd.DataFrame)
 
-def match_rows(values: Any, samples: pd.Index, what: str) -> Any:
+
+def match_rows(values: Rows, samples: pd.Index, what: str) -> Rows:
     """Put a Series or DataFrame in the order of `samples`.
 
     Rows are matched by label, and spare ones are ignored. Position decides only where the labels
@@ -48,7 +54,7 @@ def _numbered(index: pd.Index) -> bool:
     return index.equals(pd.RangeIndex(len(index)))
 
 
-def _in_order(values: Any, samples: pd.Index, what: str) -> Any:
+def _in_order(values: Rows, samples: pd.Index, what: str) -> Rows:
     if len(values) != len(samples):
         raise InputError(
             f"The {what} have {len(values):,} rows for {len(samples):,} samples. "
@@ -57,14 +63,14 @@ def _in_order(values: Any, samples: pd.Index, what: str) -> Any:
     return values.set_axis(samples)
 
 
-def study_labels(study: Any, samples: pd.Index, *, by_label: bool = True) -> pd.Series:
+def study_labels(study: Labels | None, samples: pd.Index, *, by_label: bool = True) -> pd.Series:
     """One label for each sample, from a vector, one label for all, or None for a single study."""
     if study is None or np.isscalar(study):
         return pd.Series(ONLY_STUDY if study is None else study, index=samples, name="study")
     return _labels(study, samples, by_label, "study")
 
 
-def subject_codes(subject: Any, samples: pd.Index, *, by_label: bool = True) -> np.ndarray | None:
+def subject_codes(subject: Labels | None, samples: pd.Index, *, by_label: bool = True) -> np.ndarray | None:
     """A number for the person, animal or line that each sample comes from, or None."""
     if subject is None:
         return None
@@ -76,7 +82,7 @@ def subject_codes(subject: Any, samples: pd.Index, *, by_label: bool = True) -> 
     return codes
 
 
-def _labels(given: Any, samples: pd.Index, by_label: bool, what: str) -> pd.Series:
+def _labels(given: Labels, samples: pd.Index, by_label: bool, what: str) -> pd.Series:
     if isinstance(given, pd.DataFrame) and given.shape[1] == 1:
         given = given.iloc[:, 0]
     if isinstance(given, np.ndarray) and given.shape[1:] == (1,):
@@ -93,7 +99,7 @@ def _labels(given: Any, samples: pd.Index, by_label: bool, what: str) -> pd.Seri
     return labels.rename(what if labels.name is None else labels.name)
 
 
-def looks_like_labels(values: Any) -> bool:
+def looks_like_labels(values: ArrayLike) -> bool:
     """Whether a vector sorts the samples into a few groups, by text or by whole numbers."""
     distinct = pd.Series(np.asarray(values).ravel()).infer_objects().dropna().drop_duplicates()
     is_whole = distinct.dtype.kind != "f" or (distinct % 1 == 0).all()
@@ -101,7 +107,7 @@ def looks_like_labels(values: Any) -> bool:
 
 
 def covariate_table(
-    covariates: Any, samples: pd.Index, *, by_label: bool = True, names: list[str] | None = None
+    covariates: Table | None, samples: pd.Index, *, by_label: bool = True, names: list[str] | None = None
 ) -> pd.DataFrame:
     """A row for each sample and a column, named by text, for each covariate.
 
@@ -125,10 +131,13 @@ def covariate_table(
     return match(table, samples, "covariates")
 
 
-def distinct_labels(labels: pd.Series) -> tuple[np.ndarray, list[Any]]:
-    """Each row's position among the sorted distinct labels, and those labels."""
+def distinct_labels(labels: pd.Series) -> tuple[np.ndarray, list[Hashable]]:
+    """Each row's position among the sorted distinct labels, and those labels.
+
+    Labels with the same `label_text`, such as 7 and "7.0", are one.
+    """
     codes, distinct = pd.factorize(labels, sort=True)
-    firsts: dict[str, tuple[int, Any]] = {}
+    firsts: dict[str, tuple[int, Hashable]] = {}
     merged = [firsts.setdefault(label_text(x), (len(firsts), x))[0] for x in distinct.tolist()]
     names = [name if isinstance(name, str | Real) else str(name) for _, name in firsts.values()]
     return np.array(merged, dtype=int)[codes], names
@@ -151,7 +160,7 @@ class Design:
     def learn(
         cls,
         table: pd.DataFrame,
-        reference: Mapping[str, Any] | None = None,
+        reference: Mapping[str, Hashable] | None = None,
         interactions: str | Iterable[str] | None = (),
     ) -> "Design":
         """Read the encoding off a table of covariates.
@@ -161,7 +170,7 @@ class Design:
         """
         levels: dict[str, list[str] | None] = {}
         for name, column in table.items():
-            if _whole(column).nunique() < 2:
+            if _complete(column).nunique() < 2:
                 raise InputError(
                     f"Covariate {name!r} has the same value in every sample. Leave it out."
                 )
@@ -210,7 +219,7 @@ class Design:
             )
         parts = {}
         for name, levels in self.levels.items():
-            column = _whole(table[name])
+            column = _complete(table[name])
             parts[name] = _indicators(column, levels) if levels else _numbers(column)[:, None]
         terms = (reduce(_products, (parts[name] for name in term)) for term in self.terms)
         return np.hstack([np.empty((len(table), 0)), *terms])
@@ -268,7 +277,7 @@ def _levels(column: pd.Series) -> list[str]:
 
 
 def _with_references(
-    levels: dict[str, list[str] | None], reference: Mapping[str, Any] | None
+    levels: dict[str, list[str] | None], reference: Mapping[str, Hashable] | None
 ) -> dict[str, list[str] | None]:
     if reference is None:
         return levels
@@ -329,7 +338,8 @@ def _products(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return (first[:, :, None] * second[:, None]).reshape(len(first), -1)
 
 
-def _whole(column: pd.Series) -> pd.Series:
+def _complete(column: pd.Series) -> pd.Series:
+    """The covariate, if it has no missing value."""
     if column.array.isna().any():
         raise InputError(
             f"Covariate {column.name!r} is missing for sample "
@@ -350,12 +360,13 @@ def _numbers(column: pd.Series) -> np.ndarray:
     numbers = pd.to_numeric(_dates_as_days(column), errors="coerce")
     numbers = numbers.to_numpy(float, na_value=np.nan)
     if (bad := ~(np.abs(numbers) <= LARGEST)).any():
-        raise InputError(
+        message = (
             f"Covariate {column.name!r} must be a finite number, but is "
             f"{name_some(column[bad], 1)} for sample {name_some(column.index[bad], 1)}."
-            + f" Sizes above {LARGEST:g} count as infinite."
-            * np.isfinite(numbers[bad][0]).item()
         )
+        if np.isfinite(numbers[bad][0]):
+            message += f" Sizes above {LARGEST:g} count as infinite."
+        raise InputError(message)
     return numbers
 
 

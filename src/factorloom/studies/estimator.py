@@ -327,13 +327,14 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         self.notes_ = notes.fit_notes(self, fitted, carriers)
 
     def _read(self, X: Any, study: Any, covariates: Any) -> Samples:
-        samples = self._read_as_given(X, study, covariates)
-        return self.assays_.like_the_fitted(samples)
+        return self.assays_.normalised(self._read_as_given(X, study, covariates))[0]
 
     def _read_as_given(self, X: Any, study: Any, covariates: Any) -> Samples:
         check_is_fitted(self)
         study = prediction.only_study(self) if study is None else study
-        return Samples.read(X, study, covariates, least=1, names=list(self.design_.levels))
+        samples = Samples.read(X, study, covariates, least=1, names=list(self.design_.levels))
+        self.assays_.check_scale(samples)
+        return samples
 
     def fit_transform(
         self,
@@ -391,7 +392,9 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
     def normalise(self, X: Any) -> pd.DataFrame:
         """`X` on the scale of the results: counts as log(1 + count / size factor)."""
         check_is_fitted(self)
-        samples = self.assays_.normalised(Samples.read(X, None, None, least=1))[0]
+        samples = Samples.read(X, None, None, least=1)
+        self.assays_.check_scale(samples)
+        samples = self.assays_.normalised(samples)[0]
         return pd.DataFrame(samples.values, samples.index, samples.features)
 
     def correct(
@@ -414,7 +417,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         them.
         """
         given = self._read_as_given(X, study, covariates)
-        samples = self.assays_.like_the_fitted(given)
+        samples = self.assays_.normalised(given)[0]
         names = [remove] if isinstance(remove, str) else list(() if remove is None else remove)
         result = prediction.correct(self, samples, names, keep_specific, keep_noise)
         result[np.isnan(given.values)] = np.nan

@@ -1,30 +1,40 @@
 """A table with its study labels and covariates, and how its features were measured."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from numbers import Real
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_array
 
 from factorloom.errors import InputError, name_some
+from factorloom.labels import label_text
 from factorloom.studies.censoring import find_limits, limits_of_gaps
 from factorloom.studies.design import (
     LARGEST,
     covariate_table,
     distinct_labels,
-    label_text,
+    Labels,
+    Table,
     study_labels,
 )
-from factorloom.studies.scales import FEWEST_FEATURES, LogScale
+from factorloom.studies.scales import FEWEST_FEATURES, LogScale, are_scaled_counts, undetected_marker
+
+ONLY_VIEW = "all"
+
+# A setting that is keyed by feature, or has one entry for each. It may also be a scalar.
+ByFeature: TypeAlias = Mapping[str, Hashable] | pd.Series | ArrayLike
 
 
 @dataclass(frozen=True)
 class Samples:
+    """A checked table, with a study label and covariates for each row."""
+
     values: np.ndarray  # samples x features; may be the caller's own array, so never written to
     index: pd.Index
     features: pd.Index
@@ -34,18 +44,18 @@ class Samples:
 
     @classmethod
     def read(
-        cls, X: Any, study: Any, covariates: Any, least: int, names: list[str] | None = None
+        cls, X: Table, study: Labels | None, covariates: Table | None, least: int, names: list[str] | None = None
     ) -> "Samples":
         """`least` is the fewest samples allowed, and `names` are for covariates that have none."""
         if isinstance(X, pd.Series):
             X = X.to_frame().T.infer_objects()
         labelled = isinstance(X, pd.DataFrame)
-        if labelled and isinstance(study, str) and study in X.columns:
+        if isinstance(X, pd.DataFrame) and isinstance(study, str) and study in X.columns:
             raise InputError(
                 f"study takes the labels, not a column's name. Pass study=X[{study!r}], "
                 "and drop that column from X."
             )
-        if labelled:
+        if isinstance(X, pd.DataFrame):
             index, features, values = X.index, X.columns, _numbers(X)
         else:
             values = check_array(X, dtype=[np.float64, np.float32], ensure_all_finite=False)
@@ -70,7 +80,7 @@ class Samples:
         )  # fmt: skip
 
     @cached_property
-    def groups(self) -> dict[Any, np.ndarray]:
+    def groups(self) -> dict[Hashable, np.ndarray]:
         """The row numbers of each study, in sorted order of the labels."""
         codes, labels = distinct_labels(self.study)
         rows = np.split(np.argsort(codes, kind="stable"), np.cumsum(np.bincount(codes))[:-1])
@@ -130,12 +140,9 @@ def _numbers(table: pd.DataFrame) -> np.ndarray:
     return table.to_numpy(dtype=float, na_value=np.nan)
 
 
-ONLY_VIEW = "all"
-
-
 @dataclass(frozen=True)
 class Assays:
-    """A view is the features of one assay."""
+    """How the features were measured: their views (one for each assay), scales and limits."""
 
     features: pd.Index
     labelled: bool  # whether the features came with names
@@ -145,45 +152,38 @@ class Assays:
     limits: np.ndarray | None  # features, on the fitted scale: values up to these are censored
     declared: np.ndarray  # features: whether the limit was given, and not inferred from the table
     censors_gaps: np.ndarray  # views: whether a missing value means "not detected"
+    markers: np.ndarray  # features: the number that is written for "not detected", usually zero
 
     @classmethod
-    def learn(cls, samples: Samples, views: Any, likelihood: str, limits: Any) -> "Assays":
+    def learn(cls, samples: Samples, views: ByFeature | None, likelihood: str, limits: ByFeature | None) -> "Assays":
         """The last three arguments are FactorRegression's settings."""
-        names, codes = [ONLY_VIEW], np.zeros(len(samples.features), int)
-        if views is not None:
-            labels = _by_feature(views, samples, "views")
-            if labels.isna().any():
-                unnamed = name_some(samples.features[labels.isna()])
-                raise InputError(f"views gives no assay for the feature {unnamed}.")
-            codes, found = pd.factorize(labels.map(label_text))
-            names = list(found)
+        names, codes = _read_views(views, samples)
         is_auto = isinstance(limits, str)
-        bounds, scales = _declared(None if is_auto else limits, samples), []
-        declared, censors_gaps = np.isfinite(bounds), np.zeros(len(names), bool)
+        bounds = _declared_limits(None if is_auto else limits, samples)
+        declared, markers = np.isfinite(bounds), np.zeros(len(bounds))
+        censors_gaps, scales = np.zeros(len(names), bool), []
         for view in range(len(names)):
             own = slice(None) if len(names) == 1 else codes == view
             values = samples.values[:, own]
-            scales.append(scale := LogScale.learn(values, samples.features[own], likelihood))
+            if limits is not None and (found := _markers(values)) is not None:
+                markers[own] = found
+                values = np.where(values == found, 0, values)
+            scale = LogScale.learn(values, samples.features[own], likelihood)
+            scales.append(scale)
             if scale and scale.kind == "counts":
                 bounds[own] = -np.inf
                 continue
-            if limits is not None and (found := find_limits(values)) is not None:
+            if limits is not None and (found := _limits_of_zeros(values)) is not None:
                 bounds[own] = np.where(declared[own], bounds[own], found)
             elif is_auto and (found := limits_of_gaps(values)) is not None:
-                bounds[own], censors_gaps[view] = found, True
+                bounds[own] = found
+                censors_gaps[view] = True
             if scale:
                 bounds[own] = np.where(bounds[own] < 0, -np.inf, np.log1p(bounds[own].clip(0)))
-        limited = bounds if np.isfinite(bounds).any() else None
         return cls(
-            samples.features,
-            samples.labelled,
-            names,
-            codes,
-            scales,
-            limited,
-            declared,
-            censors_gaps,
-        )
+            samples.features, samples.labelled, names, codes, scales,
+            bounds if np.isfinite(bounds).any() else None, declared, censors_gaps, markers,
+        )  # fmt: skip
 
     @property
     def likelihood(self) -> str:
@@ -208,10 +208,16 @@ class Assays:
 
     def normalised(self, samples: Samples) -> tuple[Samples, dict[int, np.ndarray]]:
         """The samples on the fitted scale, and their size factors in each view of counts."""
-        if not any(self.scales) and not self.censors_gaps.any() and len(self.names) == 1:
+        is_plain = not (any(self.scales) or self.censors_gaps.any() or self.markers.any())
+        if is_plain and len(self.names) == 1:
             return samples, {}
         values, size_factors = samples.values.astype(float), {}
         places = self.locate(samples, self.features)
+        marked = (self.markers > 0) & (places >= 0)
+        part = values[:, places[marked]]
+        # The markers are compared in single precision, which a table may have passed through.
+        is_marker = np.isclose(part, self.markers[marked], rtol=1e-7, atol=0)
+        values[:, places[marked]] = np.where(is_marker, 0, part)
         views = [
             np.flatnonzero((self.codes == view) & (places >= 0)) for view in range(len(self.names))
         ]
@@ -235,11 +241,10 @@ class Assays:
             values[:, places[features]] = np.where(undetected, self.limits[features], part)
         return replace(samples, values=values), size_factors
 
-    def like_the_fitted(self, samples: Samples) -> Samples:
-        """New samples on the fitted scale, if they are on the scale that the fit was given."""
+    def check_scale(self, samples: Samples) -> None:
+        """Refuse new samples that are not on the scale that the fit was given."""
         for _, scale, own in self.log_views(samples):
             scale.check(samples.values[:, own])
-        return self.normalised(samples)[0]
 
     def log_views(self, samples: Samples) -> Iterator[tuple[int, LogScale, np.ndarray | slice]]:
         """Each view that is fitted on a log scale: its number, its scale and its columns."""
@@ -251,7 +256,35 @@ class Assays:
                 yield view, scale, positions[positions >= 0]
 
 
-def _declared(limits: Any, samples: Samples) -> np.ndarray:
+def _read_views(views: ByFeature | None, samples: Samples) -> tuple[list[str], np.ndarray]:
+    """The names of the views, and the number of each feature's."""
+    if views is None:
+        return [ONLY_VIEW], np.zeros(len(samples.features), int)
+    labels = _by_feature(views, samples, "views")
+    if labels.isna().any():
+        unnamed = name_some(samples.features[labels.isna()])
+        raise InputError(f"views gives no assay for the feature {unnamed}.")
+    codes, names = pd.factorize(labels.map(label_text))
+    return list(names), codes
+
+
+def _limits_of_zeros(values: np.ndarray) -> np.ndarray | None:
+    """One assay's detection limits, or None unless its zeros mean "not detected"."""
+    limits = find_limits(values)
+    return None if limits is None or are_scaled_counts(values) else limits
+
+
+def _markers(values: np.ndarray) -> np.ndarray | None:
+    """Each feature's marker of undetected values, or None unless an assay has a positive one.
+
+    The marker must stand apart from the other values, as zero must.
+    """
+    marker = undetected_marker(values)
+    limits = _limits_of_zeros(values - marker) if marker else None
+    return None if limits is None else np.where(np.isfinite(limits), marker, 0)
+
+
+def _declared_limits(limits: ByFeature | None, samples: Samples) -> np.ndarray:
     """Each feature's stated limit, or -inf."""
     if limits is None or isinstance(limits, Real):
         return np.full(len(samples.features), -np.inf if limits is None else float(limits))
@@ -262,7 +295,7 @@ def _declared(limits: Any, samples: Samples) -> np.ndarray:
     return numbers.fillna(-np.inf).to_numpy(float, copy=True)
 
 
-def _by_feature(values: Any, samples: Samples, what: str) -> pd.Series:
+def _by_feature(values: ByFeature, samples: Samples, what: str) -> pd.Series:
     """From a mapping by feature, which may leave some out, or from one value for each."""
     if not isinstance(values, Mapping | pd.Series):
         if np.shape(values) != samples.features.shape:

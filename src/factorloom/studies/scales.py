@@ -1,36 +1,63 @@
-"""Sequencing counts and raw intensities: recognising them, and putting them on a log scale.
+"""Counts and raw intensities: recognising them, their log scale, and the variance of a count.
 
-For y = log(1 + count / s), where count / s has the mean m and a biological variance of phi m^2,
-
-    var(y) = m / (s (1 + m)^2) + phi,
-
-to first order. The first term is that of Poisson sampling.
+Equations O1 to O3 are in docs/studies-omics.md.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError
 
-# Scores and genotypes have few features or small values, and intensities have no small values.
-FEWEST_FEATURES, LEAST_HIGHEST, MOST_LOWEST = 100, 50, 20
-# An instrument's intensities are large numbers, and span orders of magnitude.
+# The bounds that tell one kind of table from another are conventions. Scores and genotypes have
+# few features or only small values, while counts have both small and large ones.
+FEWEST_FEATURES = 100
+SMALL_COUNT, LARGE_COUNT = 20, 50
+# An instrument's intensities have a median over 1,000, and span two orders of magnitude.
 LEAST_INTENSITY, LEAST_RANGE = 1e3, 100
-# A gene is fitted if it has this count, at the usual depth, in this share of the samples and this
-# many. Below that the log of a count depends on the depth, whatever the size factor.
+# No sequencing run yields this many reads of one gene.
+IMPOSSIBLE_COUNT = 1e12
+# Rows that are inspected to recognise a table.
+INSPECTED_ROWS = 20
+# The error of a logarithm that is written with two decimals.
+ROUNDING = 0.0051
+# Missing-value codes are a few distinct numbers, in a small share of a table.
+MOST_CODES, MOST_CODED = 3, 0.05
+
+# A gene is fitted if it has 10 counts, at the usual depth, in a tenth of the samples and at least
+# three. Under about 10 the log of a count depends on the depth, whatever the size factor.
 WELL_COUNTED, SHARE_COUNTED, FEWEST_COUNTED = 10, 0.1, 3
-HIGH_COUNT = 100
-FEWEST_FOR_MEDIAN = 50  # genes
-ROUNDING = 0.0051  # of a logarithm written with two decimals
-MOST_CODES = 0.05  # the share of a table
+# Or ten times that count in any three samples.
+HIGH_COUNT = 10 * WELL_COUNTED
 TOO_SPARSE = "too few counts"
+# The median of 50 log ratios with a deviation of 0.5 gives a size factor to about 9%.
+FEWEST_FOR_MEDIAN = 50
+
+# The prior degrees of freedom of a gene's dispersion. Empirical Bayes methods for counts
+# conventionally take 10 to 20.
+DISPERSION_PRIOR_DF = 20
+# A biological coefficient of variation of 3%, which keeps the weights of large counts finite.
+LEAST_DISPERSION = 1e-3
+# Fitted logs are capped here, as an extrapolation to a missing value could overflow.
+HIGHEST_LOG = 30
+
+# Samples whose ratios are compared, and the fewest features that give a pair its quartiles.
+COMPARED_ROWS, FEWEST_RATIOS = 10, 30
+# In a gene with this share of zeros, a Poisson count is usually one or two.
+SPARSE_SHARE = 0.2
+# A tenth of the interquartile range holds at most 5% of a normal law, and 7% of Laplace's.
+TIED_SHARE = 0.1
+
+# Studies in the same unit differ through their samples and platforms. This bound lies just under a
+# factor of two, the least change of unit that is common.
+LEAST_UNIT = 1.75
 
 
 @dataclass(frozen=True)
 class LogScale:
-    """y = log(1 + x / s). For counts, s is the sample's median ratio to a reference sample.
+    """y = log(1 + x / s) (O1). For counts s is the size factor (O2), and for intensities 1.
 
     Its methods take one assay's samples x features.
     """
@@ -47,7 +74,7 @@ class LogScale:
             return None
         if likelihood == "intensities":
             return cls(None, 0)
-        some = _without_codes(values[:: max(len(values) // 20, 1)])
+        some = _impossible_as_missing(_spaced_rows(values, INSPECTED_ROWS))
         logged = _log_of_base(some)
         if likelihood == "auto" and not logged and not _are_counts(some):
             return cls(None, 0) if _are_intensities(some) else None
@@ -77,6 +104,7 @@ class LogScale:
             )
         counts = pd.DataFrame(self._amounts(values[:, positions[present]]))
         reference = self.reference.to_numpy()[present]
+        # O2: s = median_j (count_j + 1/2) / reference_j, or the ratio of their totals.
         if self.by_total:
             expected = counts.notna().to_numpy() @ (np.exp(reference) - 0.5)
             return (counts.sum(axis=1).to_numpy() + 0.5) / (expected + 0.5)
@@ -92,8 +120,8 @@ class LogScale:
 
     def check(self, values: np.ndarray) -> None:
         """Refuse new samples that have been logged where the fitted ones had not."""
-        some = values[:: max(len(values) // 20, 1)]
-        is_small = 0 < np.fmax.reduce(some, axis=None, initial=0) < LEAST_HIGHEST
+        some = _spaced_rows(values, INSPECTED_ROWS)
+        is_small = 0 < np.fmax.reduce(some, axis=None, initial=0) < LARGE_COUNT
         if not self.logged and is_small and (self.reference is None or _log_of_base(some)):
             raise InputError(
                 f"The model takes {self.kind}, but these values look like their logarithms. "
@@ -101,9 +129,9 @@ class LogScale:
             )
 
     def _amounts(self, values: np.ndarray) -> np.ndarray:
-        values = _without_codes(values)
+        values = _impossible_as_missing(values)
         lowest, highest = (end.reduce(values, axis=None, initial=1) for end in (np.fmin, np.fmax))
-        if lowest < 0 or highest * self.logged > np.log(1e12):
+        if lowest < 0 or highest * self.logged > np.log(IMPOSSIBLE_COUNT):
             expected = "log(1 + count)" if self.logged else self.kind
             raise InputError(
                 f"The model takes {expected}, but the values run from {lowest:.3g} to "
@@ -114,18 +142,60 @@ class LogScale:
 
 
 def too_sparse(normalised: np.ndarray, smallest_group: float) -> np.ndarray:
-    """A marker of a small group is kept, and so is one that is high in any three samples."""
+    """The genes with too few counts to fit. A marker of the smallest group is not among them."""
     n_samples = len(normalised)
     needed = min(max(min(SHARE_COUNTED * n_samples, smallest_group), FEWEST_COUNTED), n_samples / 2)
     counted, high = ((normalised >= np.log1p(x)).sum(axis=0) for x in (WELL_COUNTED, HIGH_COUNT))
     return (counted < needed) & (high < FEWEST_COUNTED)
 
 
-def _without_codes(values: np.ndarray) -> np.ndarray:
-    """Missing in place of 999999 and of negatives, if those are a few whole numbers."""
+def undetected_marker(values: np.ndarray) -> float:
+    """The number that may stand for "not detected": the least value if it recurs, or else zero.
+
+    Software writes 1 in place of 0 so that logarithms can be taken.
+    """
+    least = np.fmin.reduce(values, axis=None)
+    recurs = least > 0 and np.count_nonzero(values == least) >= FEWEST_COUNTED
+    return float(least) if recurs else 0.0
+
+
+def are_scaled_counts(values: np.ndarray) -> bool:
+    """Whether these are CPM, FPKM or TPM, or log(1 + x) of them. Their zeros are counts of zero.
+
+    With x_ij = count_ij / (depth_i length_j), the length cancels from the ratio of two samples.
+    Sparse genes often have the same count in both, so their ratios pile up at one value. The ratios
+    of measured amounts have a smooth distribution.
+    """
+    rows = _spaced_rows(values, COMPARED_ROWS)
+    positive = rows[rows > 0]
+    # Log intensities lie within a factor of ten, and rounding could tie their ratios.
+    if not len(positive) or positive.max() < 10 * positive.min():
+        return False
+    sparse = rows[:, (rows == 0).mean(axis=0) >= SPARSE_SHARE]
+    piled = []
+    for first, second in pairwise(sparse):
+        both = (first > 0) & (second > 0)
+        ratios, n = np.sort(np.log(first[both] / second[both])), both.sum()
+        if n >= FEWEST_RATIOS:
+            window = (ratios[3 * n // 4] - ratios[n // 4]) / 10
+            fullest = (np.searchsorted(ratios, ratios + window, "right") - np.arange(n)).max()
+            # The second term is about two standard errors of the count in a window.
+            piled.append(fullest > TIED_SHARE * n + np.sqrt(n) / 2)
+    return sum(piled) > len(piled) / 2
+
+
+def _spaced_rows(values: np.ndarray, about: int) -> np.ndarray:
+    return values[:: max(len(values) // about, 1)]
+
+
+def _impossible_as_missing(values: np.ndarray) -> np.ndarray:
+    """NaN in place of 999999 and of negatives, if those are a few whole numbers.
+
+    Unlike the outlier screen this needs no other samples, so it serves for one new sample too.
+    """
     odd = (values < 0) | (values == 999_999)
     codes = np.unique(values[odd][:1000])
-    if not len(codes) or len(codes) > 3 or (codes % 1).any() or odd.mean() > MOST_CODES:
+    if not len(codes) or len(codes) > MOST_CODES or (codes % 1).any() or odd.mean() > MOST_CODED:
         return values
     return np.where(np.isin(values, codes), np.nan, values)
 
@@ -139,9 +209,9 @@ def _log_of_base(values: np.ndarray) -> float:
         return 0
     highest = np.fmax.reduce(values, axis=None)
     for logged in np.log([np.e, 2, 10]):
-        small = np.expm1(logged * values[(values > 0) & (values * logged < np.log1p(MOST_LOWEST))])
+        small = np.expm1(logged * values[(values > 0) & (values * logged < np.log1p(SMALL_COUNT))])
         off = np.abs(np.log1p(small) - np.log1p(small.round()))
-        is_high = np.log1p(LEAST_HIGHEST) <= highest * logged < np.log(1e12)
+        is_high = np.log1p(LARGE_COUNT) <= highest * logged < np.log(IMPOSSIBLE_COUNT)
         if is_high and len(np.unique(small.round())) > 2 and (off < ROUNDING * logged).all():
             return float(logged)
     return 0
@@ -157,8 +227,8 @@ def _are_counts(values: np.ndarray) -> bool:
         return False
     positive = values[values > 0]
     return (
-        positive.max(initial=0) >= LEAST_HIGHEST
-        and len(np.unique(positive[positive <= MOST_LOWEST])) > 1
+        positive.max(initial=0) >= LARGE_COUNT
+        and len(np.unique(positive[positive <= SMALL_COUNT])) > 1
     )
 
 
@@ -172,13 +242,6 @@ def _are_intensities(values: np.ndarray) -> bool:
     return bool(middle > LEAST_INTENSITY and high > LEAST_RANGE * low)
 
 
-# A gene's own phi is pulled towards the usual one, as if by this many samples.
-PULL = 20
-LEAST_DISPERSION = 1e-3
-# A fit can run wild where a value is missing.
-HIGHEST_LOG = 30
-
-
 def count_precision(
     values: np.ndarray, size_factors: np.ndarray, fitted: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -187,6 +250,7 @@ def count_precision(
     `values` and `fitted` are samples x genes on the scale of y. `fitted` is the least-squares fit
     of the study means and covariates. A missing value gets the precision that it would have had.
     """
+    # O3: var(y) = m / (s (1 + m)^2) + phi, to first order. The first term is Poisson sampling.
     # Under one count the formula falls to zero, but a zero is no precise measurement.
     means = np.expm1(np.fmax(fitted, np.log(2)).clip(max=HIGHEST_LOG))
     sampling = means / (1 + means) ** 2 / size_factors[:, None]
@@ -195,18 +259,16 @@ def count_precision(
     own = (np.nansum((values - fitted) ** 2, axis=0) / freedom - poisson).clip(0)
     # Only well counted genes show phi clearly.
     usual = max(np.median(own[poisson <= np.median(poisson)]), LEAST_DISPERSION)
-    variances = sampling + (freedom * own + PULL * usual) / (freedom + PULL)
+    dispersion = (freedom * own + DISPERSION_PRIOR_DF * usual) / (freedom + DISPERSION_PRIOR_DF)
+    variances = sampling + dispersion
     return variances.min(axis=0) / variances, poisson
 
 
-# Studies in the same unit differ by up to this factor, through their samples and their platform.
-LEAST_UNIT = 1.75
-
-
 def common_units(signal: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Each study's unit, from the sizes of its factors and its noise over the usual ones.
+    """Each study's unit, from the standard deviations of its factors and noise over the usual ones.
 
-    It is the noise's size if that is clearly not one, and the factors' is nearer to it than to one.
+    A change of unit multiplies both alike. So the unit is the noise's ratio if that is clearly not
+    one and the factors' ratio is nearer to it than to one; otherwise it is one.
     """
     signal, level = np.log(signal), np.log(noise)
     return np.where(

@@ -37,6 +37,7 @@ BY_STUDY_IF_ANY = ("departures", "noise_loadings")
 ASSAYS = {
     "features": "features", "labelled": "labelled", "view_names": "names", "views": "codes",
     "limits": "limits", "declared_limits": "declared", "censors_gaps": "censors_gaps",
+    "undetected_markers": "markers",
 }  # fmt: skip
 SCALE = {"reference": "reference", "logged": "logged", "by_total": "by_total"}
 
@@ -114,6 +115,7 @@ def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
         "limits": None,
         "declared_limits": np.zeros(len(features), bool),
         "censors_gaps": np.zeros(1, bool),
+        "undetected_markers": np.zeros(len(features)),
         "interactions": {},
         "size_factors": None,
         "test_notes": [],
