@@ -16,8 +16,8 @@ from studies_tests import calls, confounded, planted, repeated, undetected, with
 import factorloom as fl
 from factorloom.studies.censoring import censored_moments, find_limits
 from factorloom.studies.design import Design, subject_codes
-from factorloom.studies.effects import Observations, effect_tables, read_contrasts, regression
-from factorloom.studies.effects.least_squares import Combinations, Groups, Layout, MixedFit
+from factorloom.studies.effects import Observations, effect_tables, read_contrasts
+from factorloom.studies.effects.least_squares import Combinations, GroupedDesign, Groups, MixedFit
 from factorloom.studies.effects.moderation import benjamini_hochberg, moderate, variance_prior
 from factorloom.studies.scales import count_precision
 
@@ -105,14 +105,13 @@ def test_no_covariates_give_empty_tables():
     assert found.tests.empty
 
 
-def test_chunks_change_nothing(monkeypatch):
+def test_chunks_change_nothing():
     X, group, _ = with_gaps(np.random.default_rng(5))
     scores = np.linalg.svd(Groups(group).centred(np.nan_to_num(X)), full_matrices=False)[0][:, :3]
     given = observe(X, {"x": group, "g": list("abc") * 20}, scores=scores)
-    whole = run(given)
-    monkeypatch.setattr(regression, "CHUNK", 5000)
-    assert_frame_equal(run(given).effects, whole.effects)
-    assert_frame_equal(run(given).tests, whole.tests)
+    whole, chunked = run(given), run(given, chunk_size=5000)
+    assert_frame_equal(chunked.effects, whole.effects)
+    assert_frame_equal(chunked.tests, whole.tests)
 
 
 def test_the_overall_test_is_adjusted_for_hidden_factors():
@@ -170,8 +169,8 @@ def test_unbalanced_subjects_give_generalised_least_squares():
     dense = np.column_stack([np.ones(n), random.normal(size=n), subjects % 2])
     weights = np.tile(random.uniform(0.5, 2, (n, 1)), 4000)
     values = random.normal(0, 2, (15, 4000))[subjects] + random.normal(0, weights**-0.5)
-    fit = MixedFit.of(Layout(Groups(subjects), dense), values, weights)
-    within, between = (fit.squares / fit.freedom).mean(axis=1)
+    fit = MixedFit.of(GroupedDesign(Groups(subjects), dense), values, weights)
+    within, between = (fit.squares / fit.df).mean(axis=1)
     assert_allclose([within, (between - within) / fit.repeats[0]], [1, 4], rtol=0.03)
     covariance = np.diag(1 / weights[:, 0]) + fit.ratio[0] * same
     expected, wanted = sm.GLS(values[:, 0], dense, covariance).fit(), Combinations(np.eye(3)[1:])

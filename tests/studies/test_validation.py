@@ -6,6 +6,7 @@ from sklearn.metrics import roc_auc_score
 
 from factorloom import FactorRegression, InputError, validate_studies
 from factorloom.studies import validation
+from factorloom.studies.outcomes import measurement
 from factorloom.studies.simulate import simulate_studies
 
 
@@ -106,14 +107,26 @@ def test_nothing_of_a_held_out_fold_reaches_its_model(data, outcomes, folds):
     assert abs(after.iloc[-1] - before.iloc[-1]) > 1e-3
 
 
-def test_processes_give_the_same_answer(data, outcomes, monkeypatch):
-    alone = validate(data, outcome=outcomes["size"], n_jobs=1)
-    monkeypatch.setattr(validation, "_WORTH_PROCESSES", 0)
-    # Only another process can still score a fold.
-    monkeypatch.setattr("factorloom.studies.validation._held_out", None)
-    shared = validate(data, outcome=outcomes["size"], n_jobs=2)
-    pd.testing.assert_frame_equal(shared.priors, alone.priors)
-    pd.testing.assert_frame_equal(shared.held_out, alone.held_out)
+def test_processes_give_the_same_answer(data, outcomes):
+    cohort = validation.read_cohort(data.X, data.study, data.covariates, None)
+    even, odd = np.arange(len(data.X)).reshape(-1, 2).T
+    job = cohort, [measurement(outcomes["size"])], {"model": FactorRegression()}
+    alone, shared = (
+        validation.cross_validate(*job, [(0, even, odd), (0, odd, even)], n_processes, [])["model"]
+        for n_processes in (1, 2)
+    )
+    assert np.isfinite(alone).all()
+    np.testing.assert_allclose(shared, alone)
+
+
+def test_a_contrast_does_not_cost_the_fold_that_lacks_its_level(data):
+    grade = pd.DataFrame({"grade": ["rare", *["a", "b"] * 109, "a"]}, data.X.index)
+    model = FactorRegression(contrasts=["rare-b"])
+    found = validate_studies(
+        data.X, study=data.study, covariates=grade, model=model, priors=[], folds=2, repeats=1
+    )
+    assert not any("folds could not be used" in note for note in found.notes)
+    assert "rare-b" in set(found.model.covariate_effects_["covariate"])
 
 
 def test_lone_samples_rare_levels_and_missing_outcomes(data, outcomes):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from itertools import combinations, product
 from numbers import Real
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -70,7 +70,9 @@ def study_labels(study: Labels | None, samples: pd.Index, *, by_label: bool = Tr
     return _labels(study, samples, by_label, "study")
 
 
-def subject_codes(subject: Labels | None, samples: pd.Index, *, by_label: bool = True) -> np.ndarray | None:
+def subject_codes(
+    subject: Labels | None, samples: pd.Index, *, by_label: bool = True
+) -> np.ndarray | None:
     """A number for the person, animal or line that each sample comes from, or None."""
     if subject is None:
         return None
@@ -107,7 +109,11 @@ def looks_like_labels(values: ArrayLike) -> bool:
 
 
 def covariate_table(
-    covariates: Table | None, samples: pd.Index, *, by_label: bool = True, names: list[str] | None = None
+    covariates: Table | None,
+    samples: pd.Index,
+    *,
+    by_label: bool = True,
+    names: list[str] | None = None,
 ) -> pd.DataFrame:
     """A row for each sample and a column, named by text, for each covariate.
 
@@ -131,7 +137,7 @@ def covariate_table(
     return match(table, samples, "covariates")
 
 
-def distinct_labels(labels: pd.Series) -> tuple[np.ndarray, list[Hashable]]:
+def distinct_labels(labels: pd.Series) -> tuple[np.ndarray, list[Any]]:
     """Each row's position among the sorted distinct labels, and those labels.
 
     Labels with the same `label_text`, such as 7 and "7.0", are one.

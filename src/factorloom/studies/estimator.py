@@ -1,75 +1,42 @@
-"""The FactorRegression estimator: its settings, and the calls that users make."""
+"""The FactorRegression estimator: its settings, and the calls that users make.
+
+A fit takes a table through `Samples` (checked), `Training` (scaled and screened), `Fitted` (the
+engine's solution) and `Results` (labelled), and then tests the covariates with `effect_tables`.
+"""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from os import PathLike
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.studies.reader import StudyData, read_studies
 from factorloom.parallel import limit_blas
 from factorloom.studies import notes, prediction, storage
-from factorloom.studies.design import Design, label_text, looks_like_labels, subject_codes
+from factorloom.studies.design import Design, Labels, Table, looks_like_labels, subject_codes
 from factorloom.studies.diagnostics import ALL_ONE_SAMPLE, Diagnostics
 from factorloom.studies.effects import Observations, effect_tables, read_contrasts
 from factorloom.studies.engine.priors import SPIKE_VARIANCE
 from factorloom.studies.fitted import Fitted
 from factorloom.studies.gaussian import StudyGaussian
 from factorloom.studies.results import Results
-from factorloom.studies.samples import Assays, Samples
-from factorloom.studies.settings import check_choice, check_settings, engine_settings, rank_bounds
+from factorloom.studies.samples import Assays, ByFeature, Samples
+from factorloom.studies.settings import FitSettings, Rank, check_choice
+from factorloom.studies.storage import read_for_model as read_for_model
 from factorloom.studies.training import Training
 
-
-def observations(
-    fitted: Fitted, diagnostics: Diagnostics, subjects: np.ndarray | None
-) -> Observations:
-    """The fitted samples and features, in the usual unit, with the scores of every column."""
-    training, data, columns = fitted.training, fitted.data, fitted.solution.columns
-    rows, samples = training.rows, training.samples
-    studies = np.empty(len(samples.index), int)
-    for study, own in enumerate(samples.groups.values()):
-        studies[own] = study
-    if not training.encoded.size:
-        return Observations(samples.values, training.design, training.encoded, studies)
-
-    scores = np.zeros((len(studies), len(columns)))
-    for study, own in enumerate(samples.groups.values()):
-        places = columns.of_study(study)
-        scores[np.ix_(own, places)] = diagnostics.scores[study] * columns.strengths[places, study]
-    is_whole = (len(rows), len(training.kept)) == samples.values.shape and not len(
-        training.strays[0]
-    )
-    values = samples.values if is_whole else training.values(rows, training.kept)
-    if (training.units != 1).any():
-        values = values / training.units[studies[rows], None]
-    views = np.unique(training.assays.codes[training.kept])
-    depths = [training.size_factors.get(view, np.ones(len(studies)))[rows] for view in views]
-    return Observations(
-        values,
-        training.design,
-        training.encoded[rows],
-        studies[rows],
-        weights=data.weights / data.coverage,
-        scores=scores[rows],
-        limits=training.limits,
-        size_factors=np.column_stack(depths) if training.size_factors else None,
-        are_counts=np.isin(views, list(training.size_factors))[data.views.codes],
-        subjects=None if subjects is None else np.unique(subjects[rows], return_inverse=True)[1],
-        views=data.views.codes,
-    )
-
-
-LARGE_TABLE = 5e6  # values
+# BLAS gets threads only for a table with more values and features than these. On smaller products,
+# threads that share a busy machine are slower than one.
+LARGE_TABLE, WIDE_TABLE = 5e6, 500
 _ROUTED = {"study": True, "covariates": True}
 _LABELS_AS_Y = (
     "The labels given as y were not used, and all samples were fitted as one study. "
@@ -109,8 +76,8 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
     views : {feature: assay} or a label for each feature, optional
         For several assays of the same samples.
     detection_limits : "auto", None, number or {feature: number}
-        Values at or under a limit are left-censored. Unless it is None, so are zeros that stand
-        apart from the positive values.
+        Values at or under a limit are left-censored. Unless it is None, so are zeros, or another
+        marker such as 1, that stand apart from the other values.
     outliers : {"auto", "keep"}
         "auto" keeps bad samples, stray values and duplicated features out of a variational fit.
     criterion : {"bic", "aic"}
@@ -174,7 +141,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
     dropped_samples_, stray_values_, duplicate_features_ : Series, DataFrame, Series
         The outliers, and the feature that each duplicate copies.
     wild_covariates_ : Series
-        Values of covariates that were not believed. Scores and corrections take the mean for them.
+        Values of covariates that lie far from all others. Scores and corrections use the mean.
     noise_loadings_ : {study: DataFrame}
         Columns that one sample carries. `noise_variance_` includes them. Often empty.
     objective_trace_, n_columns_trace_ : ndarray
@@ -195,10 +162,13 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
 
     Examples
     --------
-    >>> from factorloom.studies.simulate import simulate_studies
-    >>> data = simulate_studies(n_factors=3, n_specific=1, random_state=0)
-    >>> FactorRegression().fit(data.X, study=data.study, covariates=data.covariates).n_factors_
-    3
+    >>> import factorloom as fl
+    >>> data = fl.simulate_studies(n_factors=3, n_specific=1)
+    >>> model = fl.FactorRegression().fit(data.X, study=data.study, covariates=data.covariates)
+    >>> model.loadings_.shape
+    (200, 3)
+    >>> model.n_specific_
+    {'study_1': 1, 'study_2': 1, 'study_3': 1}
     """
 
     __metadata_request__fit: ClassVar = _ROUTED
@@ -207,17 +177,17 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
 
     def __init__(
         self,
-        n_factors: int | str = "auto",
-        n_specific: int | str | Mapping[Any, int | str] = "auto",
+        n_factors: Rank = "auto",
+        n_specific: Rank | Mapping[Hashable, Rank] = "auto",
         *,
         prior: str = "nonlocal",
         likelihood: str = "auto",
         inference: str = "variational",
-        reference: Mapping[str, Any] | None = None,
+        reference: Mapping[str, Hashable] | None = None,
         contrasts: Sequence[str] = (),
         interactions: Sequence[str] = (),
-        views: Any = None,
-        detection_limits: Any = "auto",
+        views: ByFeature | None = None,
+        detection_limits: ByFeature | None = "auto",
         outliers: str = "auto",
         criterion: str = "bic",
         max_factors: int = 100,
@@ -231,7 +201,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         tol: float = 1e-3,
         loading_tol: float = 0.05,
         max_iter: int = 5000,
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.n_factors = n_factors
         self.n_specific = n_specific
@@ -260,30 +230,46 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
+        X: Table,
+        y: ArrayLike | None = None,
         *,
-        study: Any = None,
-        covariates: Any = None,
-        subject: Any = None,
+        study: Labels | None = None,
+        covariates: Table | None = None,
+        subject: Labels | None = None,
     ) -> Self:
-        """Fit to a samples-by-features table.
+        """Fit the model, and test the covariates.
 
-        `study` holds a label for each sample, and `covariates` a row of numbers, booleans, dates
-        or text. `subject` labels repeated measures of one person or animal, for the tests. All are
-        matched to a DataFrame by their index. `y` is for scikit-learn's pipelines and is not used,
-        so labels given there with no `study` are taken for a slip.
+        Labels and covariates in pandas objects are matched to a DataFrame by their index.
+
+        Parameters
+        ----------
+        X : DataFrame or array, samples x features
+            NaN marks a missing value.
+        y : ignored
+            It is there for scikit-learn's pipelines. Labels given here with no `study` are refused.
+        study : a label for each sample, optional
+            By default all samples are of one study.
+        covariates : DataFrame or array, samples x covariates, optional
+            Numbers, booleans, dates or text.
+        subject : a label for each sample, optional
+            The person or animal, where some have several samples. Only the tests use it.
+
+        Returns
+        -------
+        self
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=1)
+        >>> model = fl.FactorRegression().fit(data.X, study=data.study, covariates=data.covariates)
+        >>> model.covariate_effects_[["feature", "effect", "q_value"]].shape
+        (30, 3)
         """
-        check_settings(self)
         samples = Samples.read(X, study, covariates, least=3)
         if study is None and y is not None and looks_like_labels(y):
             _question_labels(y)
-        self.assays_ = Assays.learn(samples, self.views, self.likelihood, self._limits_setting())
-        # On small products, threads that share a busy machine are many times slower than one.
-        is_large = samples.values.size > LARGE_TABLE and len(samples.features) > 500
-        with nullcontext() if is_large else limit_blas():
-            self._fit(samples, subject_codes(subject, samples.index, by_label=samples.labelled))
-        self.metadata_ = {}
+        self._fit(samples, subject_codes(subject, samples.index, by_label=samples.labelled))
         suspicions = notes.input_notes(samples, self.assays_)
         self.notes_[:0] = suspicions
         for note in suspicions:
@@ -292,62 +278,75 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
             warnings.warn(f"{self.notes_[-1]} Raise max_iter.", ConvergenceWarning, stacklevel=2)
         return self
 
-    def _limits_setting(self) -> Any:
-        """The papers' models have no detection limits."""
-        if self.inference == "variational":
-            return self.detection_limits
-        if not (self.detection_limits is None or isinstance(self.detection_limits, str)):
-            raise InputError('Values below a detection limit need inference="variational".')
-        return None
-
-    def _fit(self, samples: Samples, subjects: np.ndarray | None) -> None:
-        self.rescales_ = self.inference == "variational"
-        self.is_robust_ = self.rescales_ and self.outliers == "auto"
+    def _fit(self, samples: Samples, subjects: np.ndarray | None, tests: bool = True) -> Self:
+        """Set the results. Cross-validation goes without the `tests` of the covariates."""
+        settings = FitSettings.of(self.get_params())
+        self.assays_ = Assays.learn(samples, self.views, self.likelihood, settings.detection_limits)
+        self.rescales_ = settings.is_variational
+        self.is_robust_ = settings.screens_outliers
+        self.metadata_ = {}
         design = Design.learn(samples.covariates, self.reference, self.interactions)
-        contrasts = read_contrasts(self.contrasts, design)
-        training = Training.of(samples, self.assays_, design, self.is_robust_)
-        bounds = partial(rank_bounds, self, studies=list(samples.groups))
+        contrasts = read_contrasts(self.contrasts if tests else (), design)
+        is_large = samples.values.size > LARGE_TABLE and len(samples.features) > WIDE_TABLE
+        with nullcontext() if is_large else limit_blas():
+            training = Training.of(samples, self.assays_, design, settings.screens_outliers)
+            fitted, diagnostics = self._fit_factors(training, settings)
+            if tests:
+                tables = effect_tables(
+                    _observations(fitted, diagnostics, subjects), self.coef_.index, contrasts,
+                    plain=not settings.is_variational, estimates=self.coef_.to_numpy(),
+                )  # fmt: skip
+                self.covariate_effects_ = tables.effects
+                self.covariate_tests_ = tables.tests
+                self.test_notes_ = tables.notes
+        return self
+
+    def _fit_factors(self, training: Training, settings: FitSettings) -> tuple[Fitted, Diagnostics]:
+        """Run the engine, and label its solution."""
+        samples = training.samples
+        bounds = partial(settings.rank_bounds, studies=list(samples.groups), assays=self.assays_)
         seed = check_random_state(self.random_state).randint(2**31)
-        fitted = Fitted.of(training, bounds, engine_settings(self), seed, self.is_robust_)
+        fitted = Fitted.of(training, bounds, settings.engine, seed, settings.screens_outliers)
         diagnostics = Diagnostics.of(fitted)
-        # Where their number is free, a column that one sample carries is no factor.
-        is_free = bounds(fitted.data).free & self.is_robust_
+        # Where their number is free, a column that one sample carries counts as noise. One that no
+        # other sample has a part in is dropped.
+        is_free = bounds(fitted.data).free & settings.screens_outliers
         lone = is_free[fitted.solution.columns.owner + 1] & (diagnostics.carrier >= 0)
         carriers = samples.index[np.unique(diagnostics.carrier[lone])]
-        if (useless := lone & (diagnostics.carried > ALL_ONE_SAMPLE)).any():
-            fitted, lone = fitted.take(np.flatnonzero(~useless)), lone[~useless]
+        dropped = lone & (diagnostics.carried > ALL_ONE_SAMPLE)
+        if dropped.any():
+            fitted, lone = fitted.take(np.flatnonzero(~dropped)), lone[~dropped]
             diagnostics = Diagnostics.of(fitted)
         self._label(fitted, diagnostics, lone)
-        tables = effect_tables(
-            observations(fitted, diagnostics, subjects), self.coef_.index, contrasts,
-            plain=self.inference != "variational", estimates=self.coef_.to_numpy(),
-        )  # fmt: skip
-        self.covariate_effects_, self.covariate_tests_ = tables.effects, tables.tests
-        self.test_notes_ = tables.notes
         self.notes_ = notes.fit_notes(self, fitted, carriers)
-
-    def _read(self, X: Any, study: Any, covariates: Any) -> Samples:
-        return self.assays_.normalised(self._read_as_given(X, study, covariates))[0]
-
-    def _read_as_given(self, X: Any, study: Any, covariates: Any) -> Samples:
-        check_is_fitted(self)
-        study = prediction.only_study(self) if study is None else study
-        samples = Samples.read(X, study, covariates, least=1, names=list(self.design_.levels))
-        self.assays_.check_scale(samples)
-        return samples
+        return fitted, diagnostics
 
     def fit_transform(
         self,
-        X: Any,
-        y: Any = None,
+        X: Table,
+        y: ArrayLike | None = None,
         *,
-        study: Any = None,
-        covariates: Any = None,
-        subject: Any = None,
+        study: Labels | None = None,
+        covariates: Table | None = None,
+        subject: Labels | None = None,
     ) -> pd.DataFrame:
         """Fit, and return the training samples' scores on the shared factors.
 
-        A pipeline passes its classes as `y`, so labels there earn only a line in `notes_`.
+        Parameters
+        ----------
+        X, y, study, covariates, subject
+            As for `fit`. A pipeline passes its classes as `y`, so labels there only add a note.
+
+        Returns
+        -------
+        DataFrame, samples x shared factors
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> fl.FactorRegression(2).fit_transform(data.X, study=data.study).shape
+        (80, 2)
         """
         self.fit(X, study=study, covariates=covariates, subject=subject)
         if study is None and y is not None and looks_like_labels(y):
@@ -355,42 +354,182 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         return self.scores_.copy()
 
     def transform(
-        self, X: Any, *, study: Any = None, covariates: Any = None, method: str = "regression"
+        self,
+        X: Table,
+        *,
+        study: Labels | None = None,
+        covariates: Table | None = None,
+        method: str = "regression",
     ) -> pd.DataFrame:
-        """Scores on the shared factors: posterior means, or with "bartlett" unbiased estimates.
+        """Scores on the shared factors.
 
-        Here and in the other methods, features are matched by name and an absent one is missing.
-        A study that the fit did not see has its mean and noise estimated from its rows in `X`.
+        Parameters
+        ----------
+        X : DataFrame or array, samples x features
+            On the scale that `fit` was given. Features are matched by name, and an absent one is
+            missing.
+        study : a label for each sample, or one for all, optional
+            A study that the fit did not see has its mean and noise estimated from its rows in `X`.
+        covariates : DataFrame or array, samples x covariates, optional
+            Those that the model was fitted with.
+        method : {"regression", "bartlett"}
+            Posterior means, or unbiased estimates.
+
+        Returns
+        -------
+        DataFrame, samples x shared factors
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> model.transform(data.X[:5], study="study_1").shape
+        (5, 2)
         """
         return prediction.scores(self, self._read(X, study, covariates), _is_bartlett(method))
 
     def specific_scores(
-        self, X: Any, *, study: Any = None, covariates: Any = None, method: str = "regression"
-    ) -> dict[Any, pd.DataFrame]:
-        """For each study in `X`, its samples' scores on its own factors."""
+        self,
+        X: Table,
+        *,
+        study: Labels | None = None,
+        covariates: Table | None = None,
+        method: str = "regression",
+    ) -> dict[Hashable, pd.DataFrame]:
+        """Scores on each study's own factors.
+
+        Parameters
+        ----------
+        X, study, covariates, method
+            As for `transform`.
+
+        Returns
+        -------
+        {study: DataFrame, its samples x its own factors}
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> model.specific_scores(data.X, study=data.study)["study_2"].shape
+        (40, 1)
+        """
         samples = self._read(X, study, covariates)
         return prediction.specific_scores(self, samples, _is_bartlett(method))
 
-    def score_samples(self, X: Any, *, study: Any = None, covariates: Any = None) -> pd.Series:
-        """The log-likelihood of each row's observed values, in the table's units."""
+    def score_samples(
+        self, X: Table, *, study: Labels | None = None, covariates: Table | None = None
+    ) -> pd.Series:
+        """The log-likelihood of each row's observed values, in the table's units.
+
+        Parameters
+        ----------
+        X, study, covariates
+            As for `transform`.
+
+        Returns
+        -------
+        Series by sample
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> spoiled = data.X.copy()
+        >>> spoiled.loc["sample_7"] *= -3
+        >>> model.score_samples(spoiled, study=data.study).idxmin()
+        'sample_7'
+        """
         return prediction.log_likelihoods(self, self._read(X, study, covariates))
 
-    def score(self, X: Any, y: Any = None, *, study: Any = None, covariates: Any = None) -> float:
-        """The mean log-likelihood of the rows."""
+    def score(
+        self,
+        X: Table,
+        y: ArrayLike | None = None,
+        *,
+        study: Labels | None = None,
+        covariates: Table | None = None,
+    ) -> float:
+        """The mean log-likelihood of the rows.
+
+        Parameters
+        ----------
+        X, study, covariates
+            As for `transform`.
+        y : ignored
+
+        Returns
+        -------
+        float
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> no_factors = fl.FactorRegression(0, 0).fit(data.X, study=data.study)
+        >>> model.score(data.X, study=data.study) > no_factors.score(data.X, study=data.study)
+        True
+        """
         return float(self.score_samples(X, study=study, covariates=covariates).mean())
 
-    def _score_plausible(self, X: Any, *, study: Any, covariates: Any) -> pd.Series:
+    def _score_plausible(self, X: Table, *, study: Labels, covariates: Table) -> pd.Series:
         """Each row's log-likelihood without its stray values."""
         return prediction.log_likelihoods(self, self._read(X, study, covariates), is_robust=True)
 
-    def impute(self, X: Any, *, study: Any = None, covariates: Any = None) -> pd.DataFrame:
-        """`X` with each missing or censored value replaced by its expectation, given its row."""
+    def impute(
+        self, X: Table, *, study: Labels | None = None, covariates: Table | None = None
+    ) -> pd.DataFrame:
+        """`X` with each missing or censored value replaced by its expectation, given its row.
+
+        Parameters
+        ----------
+        X, study, covariates
+            As for `transform`.
+
+        Returns
+        -------
+        DataFrame, samples x features
+            On the scale of `X`.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> gaps = data.X.assign(feature_1=float("nan"))
+        >>> int(model.impute(gaps, study=data.study).isna().sum().sum())
+        0
+        """
         samples = self._read_as_given(X, study, covariates)
         result = prediction.impute(self, samples)
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
-    def normalise(self, X: Any) -> pd.DataFrame:
-        """`X` on the scale of the results: counts as log(1 + count / size factor)."""
+    def normalise(self, X: Table) -> pd.DataFrame:
+        """`X` on the scale of the results: counts as log(1 + count / size factor).
+
+        Parameters
+        ----------
+        X : DataFrame or array, samples x features
+            On the scale that `fit` was given.
+
+        Returns
+        -------
+        DataFrame, samples x features
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> counts = (10 * 2 ** fl.simulate_studies((30,), 120).X).round()
+        >>> model = fl.FactorRegression(1).fit(counts)
+        >>> model.likelihood_
+        'counts'
+        >>> model.normalise(counts[:2]).shape
+        (2, 120)
+        """
         check_is_fitted(self)
         samples = Samples.read(X, None, None, least=1)
         self.assays_.check_scale(samples)
@@ -399,22 +538,45 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
 
     def correct(
         self,
-        X: Any,
+        X: Table,
         *,
-        study: Any = None,
-        covariates: Any = None,
+        study: Labels | None = None,
+        covariates: Table | None = None,
         remove: str | Sequence[str] = (),
         keep_specific: bool = True,
         keep_noise: bool = False,
     ) -> pd.DataFrame:
         """`X` without the study's effects, nor those of the covariates named in `remove`.
 
-        Each study is moved to the overall mean and the usual unit, and has its noise rescaled to
-        the pooled variance (unless `keep_noise`). Its own factors may well be biology, and stay
-        unless `keep_specific` is False. A removed covariate is set to its training mean. Missing
-        values stay missing, stray ones become so, and censored ones are filled in. Columns that the
-        model does not cover stay as they are. Counts and intensities come back as `normalise` gives
-        them.
+        Each study is moved to the overall mean and the usual unit. Missing values stay missing,
+        stray ones become so, and censored ones are filled in. Columns that the model does not cover
+        stay as they are.
+
+        Parameters
+        ----------
+        X, study, covariates
+            As for `transform`.
+        remove : str or list of str
+            Covariates that are set to their training mean.
+        keep_specific : bool
+            Whether each study's own factors stay. They may well be biology.
+        keep_noise : bool
+            Whether each study keeps its noise level. By default that becomes the pooled one.
+
+        Returns
+        -------
+        DataFrame, samples x features
+            On the scale that `normalise` gives.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> corrected = model.correct(data.X, study=data.study)
+        >>> before, after = (x.groupby(data.study).mean().std().mean() for x in (data.X, corrected))
+        >>> bool(after < before / 5)
+        True
         """
         given = self._read_as_given(X, study, covariates)
         samples = self.assays_.normalised(given)[0]
@@ -423,28 +585,74 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         result[np.isnan(given.values)] = np.nan
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
-    def study_loadings(self, study: Any = None) -> pd.DataFrame:
-        """The shared loadings as one study has them: with its departures, times its strengths."""
+    def study_loadings(self, study: Hashable = None) -> pd.DataFrame:
+        """The shared loadings as one study has them: with its departures, times its strengths.
+
+        Parameters
+        ----------
+        study : label, optional
+            It may be left out if the model has one study.
+
+        Returns
+        -------
+        DataFrame, fitted features x shared factors
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> model.study_loadings("study_1").shape
+        (30, 2)
+        """
         loadings = self._gaussian(study).loadings[: self.n_factors_].T
         return pd.DataFrame(loadings, self.loadings_.index, self.loadings_.columns)
 
-    def _gaussian(self, study: Any) -> StudyGaussian:
-        check_is_fitted(self)
-        study = prediction.only_study(self) if study is None else study
-        gaussian = prediction.study_gaussian(self, study)
-        if gaussian is None:
-            raise InputError(f"There is no study {study!r} among {name_some(self.studies_)}.")
-        return gaussian
+    def covariance(self, study: Hashable = None) -> pd.DataFrame:
+        """A study's covariance given the covariates: of its factors, plus its noise.
 
-    def covariance(self, study: Any = None) -> pd.DataFrame:
-        """A study's covariance given the covariates, features x features."""
+        Parameters
+        ----------
+        study : label, optional
+            It may be left out if the model has one study.
+
+        Returns
+        -------
+        DataFrame, fitted features x fitted features
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> model.covariance("study_1").shape
+        (30, 30)
+        """
         gaussian = self._gaussian(study)
         matrix = gaussian.loadings.T @ gaussian.loadings
         matrix[np.diag_indices_from(matrix)] += gaussian.noise
         return pd.DataFrame(matrix, self.loadings_.index, self.loadings_.index, copy=False)
 
-    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
-        """The names of the columns that `transform` returns."""
+    def get_feature_names_out(self, input_features: Sequence[str] | None = None) -> np.ndarray:
+        """The names of the columns that `transform` returns.
+
+        Parameters
+        ----------
+        input_features : list of str, optional
+            If given, they must be the features of the fit.
+
+        Returns
+        -------
+        ndarray of str, one for each shared factor
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> model.get_feature_names_out().tolist()
+        ['factor_1', 'factor_2']
+        """
         check_is_fitted(self)
         if input_features is not None:
             if len(input_features) != self.n_features_in_:
@@ -454,14 +662,64 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         return self.loadings_.columns.to_numpy(dtype=object)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write the model to one HDF5 file. It holds the training samples' names and scores."""
+        """Write the model to one HDF5 file. It holds the training samples' names and scores.
+
+        Parameters
+        ----------
+        path : str or path
+            An earlier file there is replaced.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> model.save("model.h5")
+        """
         check_is_fitted(self)
-        storage.save(self, path)
+        storage.save(self, self.get_params(), path)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        """Open a model written by `save`."""
+        """Open a model written by `save`.
+
+        Parameters
+        ----------
+        path : str or path
+
+        Returns
+        -------
+        FactorRegression
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+        >>> model = fl.FactorRegression(2, 1).fit(data.X, study=data.study)
+        >>> model.save("model.h5")
+        >>> fl.FactorRegression.load("model.h5").loadings_.equals(model.loadings_)
+        True
+        """
         return storage.load(cls, path)
+
+    def _read(self, X: Table, study: Labels | None, covariates: Table | None) -> Samples:
+        """New samples, on the scale of the results."""
+        return self.assays_.normalised(self._read_as_given(X, study, covariates))[0]
+
+    def _read_as_given(self, X: Table, study: Labels | None, covariates: Table | None) -> Samples:
+        check_is_fitted(self)
+        study = prediction.only_study(self) if study is None else study
+        samples = Samples.read(X, study, covariates, least=1, names=list(self.design_.levels))
+        self.assays_.check_scale(samples)
+        return samples
+
+    def _gaussian(self, study: Hashable) -> StudyGaussian:
+        check_is_fitted(self)
+        study = prediction.only_study(self) if study is None else study
+        gaussian = prediction.study_gaussian(self, study)
+        if gaussian is None:
+            raise InputError(f"There is no study {study!r} among {name_some(self.studies_)}.")
+        return gaussian
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -470,12 +728,50 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         return tags
 
 
+def _observations(
+    fitted: Fitted, diagnostics: Diagnostics, subjects: np.ndarray | None
+) -> Observations:
+    """What the tests take: the fitted values in the usual unit, and every factor's scores."""
+    training, data, columns = fitted.training, fitted.data, fitted.solution.columns
+    rows, samples = training.rows, training.samples
+    studies = np.empty(len(samples.index), int)
+    for study, own in enumerate(samples.groups.values()):
+        studies[own] = study
+    if not training.encoded.size:
+        return Observations(samples.values, training.design, training.encoded, studies)
+
+    scores = np.zeros((len(studies), len(columns)))
+    for study, own in enumerate(samples.groups.values()):
+        places = columns.of_study(study)
+        scores[np.ix_(own, places)] = diagnostics.scores[study] * columns.strengths[places, study]
+    has_all = (len(rows), len(training.kept)) == samples.values.shape
+    is_whole = has_all and not len(training.strays[0])
+    values = samples.values if is_whole else training.values(rows, training.kept)
+    if (training.units != 1).any():
+        values = values / training.units[studies[rows], None]
+    views = np.unique(training.assays.codes[training.kept])
+    depths = [training.size_factors.get(view, np.ones(len(studies)))[rows] for view in views]
+    return Observations(
+        values,
+        training.design,
+        training.encoded[rows],
+        studies[rows],
+        weights=data.weights / data.coverage,
+        scores=scores[rows],
+        limits=training.limits,
+        size_factors=np.column_stack(depths) if training.size_factors else None,
+        are_counts=np.isin(views, list(training.size_factors))[data.views.codes],
+        subjects=None if subjects is None else np.unique(subjects[rows], return_inverse=True)[1],
+        views=data.views.codes,
+    )
+
+
 def _is_bartlett(method: str) -> bool:
     check_choice("method", method, ("regression", "bartlett"))
     return method == "bartlett"
 
 
-def _question_labels(y: Any) -> None:
+def _question_labels(y: ArrayLike) -> None:
     """Refuse labels given as y. scikit-learn's own tools pass bare numbers, so those only warn."""
     if isinstance(y, pd.Series | pd.DataFrame) or isinstance(np.asarray(y).flat[0], str):
         raise InputError(
@@ -483,72 +779,3 @@ def _question_labels(y: Any) -> None:
             "fit(X, study=labels), or leave y out if the samples are all of one study."
         )
     warnings.warn(_LABELS_AS_Y, stacklevel=3)
-
-
-def read_for_model(
-    model: FactorRegression,
-    tables: Any,
-    *,
-    study: str | None = None,
-    as_study: str | None = None,
-    log: bool | None = None,
-    **options: Any,
-) -> StudyData:
-    """Read the model's features and covariates, with the study column and log that it saved.
-
-    `as_study` puts every sample in one study. Other options are those of `read_studies`.
-    """
-    saved = model.metadata_
-    # A model that was fitted without a study column looks for none in new tables.
-    must_find = "study_column" not in saved and len(model.studies_) > 1
-    column: Any = study or saved.get("study_column") or (None if must_find else False)
-    # These decide what the values mean. The other options belong to a file.
-    for name in ("values", "missing", "duplicates"):
-        if options.get(name) is None:
-            options[name] = saved.get(name)
-    levels = model.design_.levels
-    data = read_studies(
-        tables,
-        study=column if as_study is None else False,
-        covariates=list(levels),
-        categorical=[name for name, known in levels.items() if known],
-        features=model.features_,
-        log=(logs := saved.get("log", False) if log is None else log),
-        limits=_limits_as_typed(model, logs),
-        **options,
-    )
-    if data.covariates is not None:
-        data.covariates.columns = list(levels)
-    if as_study is not None:
-        data.study = pd.Series(as_study, data.X.index, name="study")
-    elif data.study is None:
-        if must_find:
-            raise InputError(
-                f"The model knows the studies {name_some(model.studies_)}. Say which applies, with "
-                "--study COLUMN or --as-study NAME."
-            )
-        only = pd.Series(model.studies_[0], data.X.index, name="study")
-        data.study = data.source if len(model.studies_) > 1 else only
-    known = {label_text(label) for label in model.studies_}
-    if new := [label for label in data.study.unique() if label_text(label) not in known]:
-        data.warnings.append(
-            f"The model has not seen the study {name_some(new)} (it knows "
-            f"{name_some(model.studies_)}), so its means and noise were estimated from these "
-            "samples. If they belong to a known study, say which with --as-study."
-        )
-    if len(absent := model.loadings_.index.map(str).difference(data.X.columns)):
-        data.warnings.append(f"Features of the model that count as missing: {name_some(absent)}.")
-    return data
-
-
-def _limits_as_typed(model: FactorRegression, logs: bool) -> pd.Series | None:
-    """The model's declared limits, in the units of a table that the reader `logs` or not."""
-    limits = model.detection_limits_
-    limits = limits[model.assays_.declared[model.features_.get_indexer(limits.index)]]
-    if limits.empty:
-        return None
-    is_scaled = np.array([scale is not None for scale in model.assays_.scales])[model.assays_.codes]
-    limits = limits.mask(
-        is_scaled[model.features_.get_indexer(limits.index)], np.expm1(limits.clip(upper=700))
-    )
-    return (np.expm1(limits) if logs else limits).rename(index=str)

@@ -17,13 +17,18 @@ from factorloom.labels import label_text
 from factorloom.studies.censoring import find_limits, limits_of_gaps
 from factorloom.studies.design import (
     LARGEST,
-    covariate_table,
-    distinct_labels,
     Labels,
     Table,
+    covariate_table,
+    distinct_labels,
     study_labels,
 )
-from factorloom.studies.scales import FEWEST_FEATURES, LogScale, are_scaled_counts, undetected_marker
+from factorloom.studies.scales import (
+    FEWEST_FEATURES,
+    LogScale,
+    are_scaled_counts,
+    undetected_marker,
+)
 
 ONLY_VIEW = "all"
 
@@ -44,7 +49,12 @@ class Samples:
 
     @classmethod
     def read(
-        cls, X: Table, study: Labels | None, covariates: Table | None, least: int, names: list[str] | None = None
+        cls,
+        X: Table,
+        study: Labels | None,
+        covariates: Table | None,
+        least: int,
+        names: list[str] | None = None,
     ) -> "Samples":
         """`least` is the fewest samples allowed, and `names` are for covariates that have none."""
         if isinstance(X, pd.Series):
@@ -155,7 +165,9 @@ class Assays:
     markers: np.ndarray  # features: the number that is written for "not detected", usually zero
 
     @classmethod
-    def learn(cls, samples: Samples, views: ByFeature | None, likelihood: str, limits: ByFeature | None) -> "Assays":
+    def learn(
+        cls, samples: Samples, views: ByFeature | None, likelihood: str, limits: ByFeature | None
+    ) -> "Assays":
         """The last three arguments are FactorRegression's settings."""
         names, codes = _read_views(views, samples)
         is_auto = isinstance(limits, str)

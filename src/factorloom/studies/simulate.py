@@ -24,7 +24,16 @@ class SimulatedStudies:
     scores: pd.DataFrame
 
     def loading_error(self, loadings: pd.DataFrame) -> float:
-        """|Phi Phi' - truth| / |truth| in the Frobenius norm, which no rotation changes."""
+        """|Phi Phi' - truth| / |truth| in the Frobenius norm, which no rotation changes.
+
+        Parameters
+        ----------
+        loadings : DataFrame, features x any number of factors
+
+        Returns
+        -------
+        float
+        """
         return covariance_error(loadings.to_numpy(), self.loadings.to_numpy())
 
 
@@ -52,11 +61,45 @@ def simulate_studies(
 ) -> SimulatedStudies:
     """Draw a study for each entry of `n_samples`.
 
-    A loading is non-zero with probability `density`. It then has a random sign and a size uniform
-    in `loading_range`, or is N(0, 0.5^2) if that is None. Noise variances are uniform in
-    `noise_range`, study means N(0, 1), and half of the covariate effects N(0, 0.5^2), the rest
-    zero. Each feature's unit is 10 to a power uniform within `unit_spread` of zero. A share
-    `missing` of the values is removed at random.
+    The values follow FactorRegression's model. Study means are N(0, 1), and factors and covariates
+    too. Half of the covariates' effects are N(0, 0.5^2), and the rest zero.
+
+    Parameters
+    ----------
+    n_samples : list of int
+        The size of each study.
+    n_features, n_factors : int
+        Features, and shared factors.
+    n_specific : int or list of int
+        Each study's own factors.
+    n_covariates : int
+    density : float
+        The probability that a loading is not zero.
+    loading_range : (float, float) or None
+        Such a loading has a random sign and a size uniform in this range, or with None is
+        N(0, 0.5^2).
+    noise_range : (float, float)
+        Noise variances are uniform in it.
+    unit_spread : float
+        Each feature's unit is 10 to a power uniform within this of zero.
+    missing : float
+        The share of the values that are removed at random.
+    random_state : int or None
+
+    Returns
+    -------
+    SimulatedStudies
+        `X` (samples x features), `study` and `covariates` (samples x covariates); and the true
+        `loadings` (features x factors), `specific_loadings` (by study), `coef` (features x
+        covariates), `study_means` and `noise_variance` (features x studies) and `scores` (samples x
+        factors).
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> data = fl.simulate_studies((50, 30), n_features=40, n_factors=2)
+    >>> data.X.shape, data.loadings.shape
+    ((80, 40), (40, 2))
     """
     rng = np.random.default_rng(random_state)
     sizes = np.atleast_1d(n_samples)

@@ -1,12 +1,10 @@
 """Cross-validation: which prior fits held-out samples best, and do the factors predict outcomes?"""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +16,8 @@ from factorloom.progress import progress_bar
 from factorloom.studies import outcomes as outcome_tools
 from factorloom.studies.design import (
     Design,
+    Labels,
+    Table,
     covariate_table,
     distinct_labels,
     study_labels,
@@ -25,6 +25,164 @@ from factorloom.studies.design import (
 )
 from factorloom.studies.estimator import LARGE_TABLE, FactorRegression
 from factorloom.studies.outcomes import Outcome
+from factorloom.studies.samples import Samples
+
+BASELINE = "covariates only"
+PRIORS = ("flat", "normal", "nonlocal")
+# A jackknife over 20 groups gives a standard error to about 1 / sqrt(2 * 19), or 16%.
+_JACKKNIFE_GROUPS = 20
+# Seconds of fitting beyond which processes are started. Each first spends a few on its imports.
+_WORTH_PROCESSES = 15
+
+
+@dataclass
+class Validation:
+    """What `validate_studies` found. A model is a prior's name, or "covariates only".
+
+    Attributes
+    ----------
+    priors
+        A row for each model: its factors and non-zero loadings on all samples, the mean
+        log-likelihood of a held-out sample, and its gain over the baseline with a standard error.
+    prediction
+        A row for each outcome and model: held-out concordance, AUC or R2 within studies, and its
+        gain over the baseline, with standard errors.
+    associations
+        Each factor's and covariate's effect on each outcome, under `model`, from all samples.
+    held_out
+        Each sample's held-out linear predictor of each outcome under `model`, a mean of repeats.
+    survival
+        Each sample's time, event and third of held-out risk within its study, or None.
+    model
+        The fit to all samples.
+    notes
+        How the folds were made and the outcomes coded, and what was left out.
+    """
+
+    priors: pd.DataFrame
+    prediction: pd.DataFrame
+    associations: pd.DataFrame
+    held_out: pd.DataFrame
+    survival: pd.DataFrame | None
+    model: FactorRegression
+    notes: list[str]
+
+
+def validate_studies(
+    X: Table,
+    *,
+    study: Labels | None = None,
+    covariates: Table | None = None,
+    subject: Labels | None = None,
+    outcome: Table | None = None,
+    time: Table | None = None,
+    event: Table | None = None,
+    model: FactorRegression | None = None,
+    priors: Sequence[str] = PRIORS,
+    folds: int | str | Labels = 5,
+    repeats: int = 2,
+    n_jobs: int | None = None,
+    random_state: int | np.random.RandomState | None = 0,
+) -> Validation:
+    """Compare priors on held-out samples, and relate the shared factors to outcomes.
+
+    The factors, their number, the scaling and the outcome model are all learned from the training
+    fold alone. Each result stands beside that of a model with the covariates and no factors.
+
+    Parameters
+    ----------
+    X, study, covariates, subject
+        As for `FactorRegression.fit`. Random folds keep each subject's samples together.
+    outcome : Series, DataFrame or array, samples x outcomes, optional
+        Each continuous or binary. Missing values are allowed.
+    time, event : a value for each sample, optional
+        Survival times, and whether each ended in the event (1) or was censored (0).
+    model : FactorRegression, optional
+        The settings to use; by default `FactorRegression()`. It is not changed.
+    priors : list of str
+        The priors to compare. The model's own is always among them.
+    folds : int, "study" or a label for each sample
+        The number of random folds, each balanced by study; "study", to leave one study out at a
+        time; or the folds themselves.
+    repeats : int
+        How often random folds are drawn.
+    n_jobs : int, optional
+        The most processes to share the folds, where fits are slow. By default, one for each CPU.
+    random_state : int, RandomState or None
+        Seeds the folds, and the default model.
+
+    Returns
+    -------
+    Validation
+        With `priors` (a row for each model), `prediction` (for each outcome and model),
+        `associations`, `held_out` (samples x outcomes), `survival`, `model` and `notes`.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> data = fl.simulate_studies((40, 40), 30, n_factors=2, n_covariates=0)
+    >>> size = data.scores["factor_1"].rename("size")
+    >>> found = fl.validate_studies(
+    ...     data.X, study=data.study, outcome=size, priors=["nonlocal"], folds=3, repeats=1
+    ... )
+    >>> found.priors["held_out_log_likelihood"].idxmax()
+    'nonlocal'
+    >>> found.held_out.shape
+    (80, 1)
+    """
+    samples = read_cohort(X, study, covariates, subject)
+    outcomes = _outcomes(samples, outcome, time, event)
+    template = FactorRegression(random_state=random_state) if model is None else model
+    priors = [priors] if isinstance(priors, str) else priors
+    # Maximum likelihood has no prior to vary.
+    compared = [*(() if template.inference == "ml" else priors), template.prior]
+    candidates = {BASELINE: clone(template).set_params(n_factors=0, n_specific=0)}
+    candidates |= {prior: clone(template).set_params(prior=prior) for prior in compared}
+    rng = np.random.default_rng(random_state)
+    assignments, scheme = _assign_folds(samples, outcomes, folds, repeats, rng)
+
+    began = perf_counter()
+    chosen = clone(template).fit(**samples.take(slice(None)), subject=samples.subjects)
+    others = {name: c for name, c in candidates.items() if name != template.prior}
+    fits = _fit_without_tests(others, samples, slice(None)) | {template.prior: chosen}
+    fits = {name: fits[name] for name in candidates}
+    # An outlier's likelihood would outweigh all the others'.
+    usable = ~samples.X.index.isin(chosen.dropped_samples_.index)
+    splits = [
+        (r, *split)
+        for r, fold in enumerate(assignments)
+        for split in _split_folds(samples, fold, usable)
+    ]
+    is_slow = (perf_counter() - began) * len(splits) > _WORTH_PROCESSES
+    # A large table's fit has threads already, and each process would hold copies of it.
+    n_processes = count_threads(n_jobs) if is_slow and samples.X.size <= LARGE_TABLE else 1
+    notes = [scheme] + [
+        f"{o.name!r}, known for {o.known.sum():,} samples, is modelled as {o.description}."
+        for o in outcomes
+    ]
+    results = cross_validate(samples, outcomes, candidates, splits, n_processes, notes)
+
+    groups = rng.permutation(len(samples.X)) % _JACKKNIFE_GROUPS
+    rows = [
+        row
+        for at, one in enumerate(outcomes, 1)
+        for row in _prediction_rows(one, {k: v[at] for k, v in results.items()}, samples, groups)
+    ]
+    held_out = pd.DataFrame(
+        {o.name: _mean_of_repeats(results[template.prior][at]) for at, o in enumerate(outcomes, 1)},
+        index=samples.X.index,
+    )
+    encoded = pd.DataFrame(samples.encoded, chosen.scores_.index, samples.design.columns)
+    effects = [outcome_tools.associate(o, chosen.scores_, encoded, samples.codes) for o in outcomes]
+    return Validation(
+        _table_of_priors(fits, {name: _mean_of_repeats(v[0]) for name, v in results.items()}),
+        pd.DataFrame(rows),
+        pd.concat(effects, ignore_index=True) if effects else pd.DataFrame(),
+        held_out,
+        None if time is None else _risk_groups(outcomes[0], held_out.iloc[:, 0], samples),
+        chosen,
+        notes,
+    )
 
 
 @dataclass(frozen=True)
@@ -40,11 +198,14 @@ class Cohort:
     labelled: bool
     subjects: np.ndarray | None
 
-    def take(self, rows: np.ndarray | slice) -> dict[str, Any]:
+    def take(self, rows: np.ndarray | slice) -> dict[str, pd.DataFrame | pd.Series]:
+        """Some samples, as the arguments of a model's methods."""
         return {name: getattr(self, name).iloc[rows] for name in ("X", "study", "covariates")}
 
 
-def gather(X: Any, study: Any, covariates: Any, subject: Any) -> Cohort:
+def read_cohort(
+    X: Table, study: Labels | None, covariates: Table | None, subject: Labels | None
+) -> Cohort:
     table = pd.DataFrame(X)
     labelled = isinstance(X, pd.DataFrame)
     labels = study_labels(study, table.index, by_label=labelled)
@@ -55,8 +216,12 @@ def gather(X: Any, study: Any, covariates: Any, subject: Any) -> Cohort:
     return Cohort(table, labels, facts, design, design.encode(facts), codes, labelled, subjects)
 
 
-def assign_folds(
-    samples: Cohort, outcomes: list[Outcome], folds: Any, repeats: int, rng: np.random.Generator
+def _assign_folds(
+    samples: Cohort,
+    outcomes: list[Outcome],
+    folds: int | str | Labels,
+    repeats: int,
+    rng: np.random.Generator,
 ) -> tuple[list[np.ndarray], str]:
     """Each sample's fold in each repeat, and a sentence that says how they were made."""
     subjects = np.arange(len(samples.X)) if samples.subjects is None else samples.subjects
@@ -86,22 +251,27 @@ def assign_folds(
     orders = (np.lexsort([rng.random(n_samples), *keys]) for _ in range(repeats))
     times = {1: "once", 2: "twice"}.get(repeats, f"{repeats} times")
     scheme = f"{folds} random folds, balanced by study, were drawn {times}."
-    scheme += " Each subject's samples stayed together." * (samples.subjects is not None)
+    if samples.subjects is not None:
+        scheme += " Each subject's samples stayed together."
     return [np.argsort(order)[subjects] % int(folds) for order in orders], scheme
 
 
-def split_folds(
+def _split_folds(
     samples: Cohort, folds: np.ndarray, usable: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Training and test rows. A test row's levels must be known, and so must a lone row's study."""
+    """Each fold's training and test rows.
+
+    A test row is left out if the training rows lack its level of a covariate. So is one of an
+    unseen study, unless the whole fold is of unseen studies.
+    """
     labels = [name for name, levels in samples.design.levels.items() if levels]
     for fold in np.unique(folds):
         train, test = usable & (folds != fold), usable & (folds == fold)
         for _, column in samples.covariates[labels].items():
             test &= column.isin(column[train]).to_numpy()
-        answerable = np.isin(samples.codes, samples.codes[train])
-        if answerable[test].any():
-            test &= answerable
+        in_known_study = np.isin(samples.codes, samples.codes[train])
+        if in_known_study[test].any():
+            test &= in_known_study
         yield np.flatnonzero(train), np.flatnonzero(test)
 
 
@@ -161,9 +331,7 @@ def _fit_fold(
     If one refuses the fold, all lose it, so that all are judged on the same samples.
     """
     try:
-        # The fit to all samples has given the warnings about the table.
-        with warnings.catch_warnings(action="ignore", category=UserWarning):
-            fits = {name: clone(c).fit(**samples.take(train)) for name, c in candidates.items()}
+        fits = _fit_without_tests(candidates, samples, train)
         with limit_blas():
             return {
                 name: (_held_out(fit, samples, outcomes, train, test), fit.converged_)
@@ -171,6 +339,14 @@ def _fit_fold(
             }
     except InputError as error:
         return error
+
+
+def _fit_without_tests(
+    candidates: Mapping[str, FactorRegression], samples: Cohort, rows: np.ndarray | slice
+) -> dict[str, FactorRegression]:
+    """A fit of each model that only has to score samples."""
+    training = Samples.read(**samples.take(rows), least=3)
+    return {name: clone(c)._fit(training, None, tests=False) for name, c in candidates.items()}
 
 
 def _held_out(
@@ -190,141 +366,12 @@ def _held_out(
     return np.array(values)
 
 
-BASELINE = "covariates only"
-PRIORS = ("flat", "normal", "nonlocal")
-_JACKKNIFE_GROUPS = 20
-# Seconds of fitting beyond which it pays to start processes, each of which imports anew.
-_WORTH_PROCESSES = 15
-
-
-@dataclass
-class Validation:
-    """What `validate_studies` found. A model is a prior's name, or "covariates only".
-
-    Attributes
-    ----------
-    priors
-        A row for each model: its factors and non-zero loadings on all samples, the mean
-        log-likelihood of a held-out sample, and its gain over the baseline with a standard error.
-    prediction
-        A row for each outcome and model: held-out concordance, AUC or R2 within studies, and its
-        gain over the baseline, with standard errors.
-    associations
-        Each factor's and covariate's effect on each outcome, under `model`, from all samples.
-    held_out
-        Each sample's held-out linear predictor of each outcome under `model`, a mean of repeats.
-    survival
-        Each sample's time, event and third of held-out risk within its study, or None.
-    model
-        The fit to all samples.
-    notes
-        How the folds were made and the outcomes coded, and what was left out.
-    """
-
-    priors: pd.DataFrame
-    prediction: pd.DataFrame
-    associations: pd.DataFrame
-    held_out: pd.DataFrame
-    survival: pd.DataFrame | None
-    model: FactorRegression
-    notes: list[str]
-
-
-def validate_studies(
-    X: Any,
-    *,
-    study: Any = None,
-    covariates: Any = None,
-    subject: Any = None,
-    outcome: Any = None,
-    time: Any = None,
-    event: Any = None,
-    model: FactorRegression | None = None,
-    priors: Sequence[str] = PRIORS,
-    folds: Any = 5,
-    repeats: int = 2,
-    n_jobs: int | None = None,
-    random_state: int | None = 0,
-) -> Validation:
-    """Compare priors on held-out samples, and relate the shared factors to outcomes.
-
-    The factors, their number, the scaling and the outcome model are all learned from the training
-    fold alone. Each result stands beside that of a model with the covariates and no factors.
-
-    Parameters
-    ----------
-    X, study, covariates, subject
-        As for `FactorRegression.fit`. Random folds keep each subject's samples together.
-    outcome
-        One or more columns, each continuous or binary. Missing values are allowed.
-    time, event
-        Survival times, and whether each ended in the event (1) or was censored (0).
-    model
-        The settings to use; by default `FactorRegression()`. It is not changed.
-    priors
-        The priors to compare. The model's own is always among them.
-    folds
-        The number of random folds, each balanced by study; "study", to leave one study out at a
-        time; or a fold label for each sample.
-    repeats
-        How often random folds are drawn.
-    n_jobs
-        The most processes to share the folds, where fits are slow. By default, one for each CPU.
-    """
-    samples = gather(X, study, covariates, subject)
-    outcomes = _outcomes(samples, outcome, time, event)
-    template = FactorRegression(random_state=random_state) if model is None else model
-    priors = [priors] if isinstance(priors, str) else priors
-    # Maximum likelihood has no prior to vary.
-    compared = [*(() if template.inference == "ml" else priors), template.prior]
-    candidates = {BASELINE: clone(template).set_params(n_factors=0, n_specific=0)}
-    candidates |= {prior: clone(template).set_params(prior=prior) for prior in compared}
-    rng = np.random.default_rng(random_state)
-    assignments, scheme = assign_folds(samples, outcomes, folds, repeats, rng)
-    began = perf_counter()
-    everything = samples.take(slice(None)) | {"subject": samples.subjects}
-    fits = {name: clone(c).fit(**everything) for name, c in candidates.items()}
-    # An outlier's likelihood would outweigh all the others'.
-    usable = ~samples.X.index.isin(fits[template.prior].dropped_samples_.index)
-    splits = [
-        (r, *split)
-        for r, fold in enumerate(assignments)
-        for split in split_folds(samples, fold, usable)
-    ]
-    is_slow = (perf_counter() - began) * len(splits) > _WORTH_PROCESSES
-    # A large table's fit has threads already, and each process would hold copies of it.
-    n_processes = count_threads(n_jobs) if is_slow and samples.X.size <= LARGE_TABLE else 1
-    notes = [scheme] + [
-        f"{o.name!r}, known for {o.known.sum():,} samples, is modelled as {o.description}."
-        for o in outcomes
-    ]
-    results = cross_validate(samples, outcomes, candidates, splits, n_processes, notes)
-    groups = rng.permutation(len(samples.X)) % _JACKKNIFE_GROUPS
-    rows = [
-        row
-        for at, one in enumerate(outcomes, 1)
-        for row in _prediction_rows(one, {k: v[at] for k, v in results.items()}, samples, groups)
-    ]
-    chosen = fits[template.prior]
-    held_out = pd.DataFrame(
-        {o.name: _mean_of_repeats(results[template.prior][at]) for at, o in enumerate(outcomes, 1)},
-        index=samples.X.index,
-    )
-    encoded = pd.DataFrame(samples.encoded, chosen.scores_.index, samples.design.columns)
-    effects = [outcome_tools.associate(o, chosen.scores_, encoded, samples.codes) for o in outcomes]
-    return Validation(
-        _table_of_priors(fits, {name: _mean_of_repeats(v[0]) for name, v in results.items()}),
-        pd.DataFrame(rows),
-        pd.concat(effects, ignore_index=True) if effects else pd.DataFrame(),
-        held_out,
-        None if time is None else _risk_groups(outcomes[0], held_out.iloc[:, 0], samples),
-        chosen,
-        notes,
-    )
-
-
-def _outcomes(samples: Cohort, outcome: Any, time: Any, event: Any) -> list[Outcome]:
-    def columns(values: Any, name: str) -> list[pd.Series]:
+def _outcomes(
+    samples: Cohort, outcome: Table | None, time: Table | None, event: Table | None
+) -> list[Outcome]:
+    def columns(values: Table | None, name: str) -> list[pd.Series]:
+        if values is None:
+            return []
         unnamed = np.ndim(values) == 1 and getattr(values, "name", None) is None
         if isinstance(values, str):
             raise InputError(f"{name} takes the values, such as sheet[{values!r}].")
@@ -372,7 +419,7 @@ def _table_of_priors(
 
 def _prediction_rows(
     outcome: Outcome, predicted: Mapping[str, np.ndarray], samples: Cohort, groups: np.ndarray
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[dict[str, str | float]]:
     """Standard errors come from a jackknife over groups of samples, with the predictions fixed."""
 
     def qualities(repeats: np.ndarray) -> np.ndarray:
@@ -383,6 +430,7 @@ def _prediction_rows(
         return _mean_of_repeats(np.array(scored))
 
     def standard_error(values: np.ndarray) -> float:
+        # For g groups, sqrt(g - 1) times the deviation of the g values that each leave one out.
         return values[1:].std() * np.sqrt(len(values) - 2)
 
     found = {name: qualities(repeats) for name, repeats in predicted.items()}

@@ -1,24 +1,16 @@
 """Weighted least squares for many features at once, each with weights of its own.
 
 The design is a mean for each of many groups, and a few dense columns x. The groups' block of the
-information is diagonal, so it is eliminated, and time is linear in their number:
-
-    t_g = sum w + penalty,    m_g = sum w x / t_g,    S = sum w x x' - sum_g t_g m_g m_g'.
-
+information matrix is diagonal, so it is eliminated (T1), and time is linear in their number.
 A penalty of 1 / lambda makes the means random, with lambda times the variance of the noise.
 Features are on the last axis, which has length one where they all have the same weights.
 
-The variances come from two mean squares (Henderson's third method). That within subjects is the
-residual one with the subjects' means fixed, and that between them is what those means explain:
-
-    E within = sigma^2,    E between = sigma^2 + k tau^2,    k = tr Z' W (I - H) Z / df.
-
-An effect's variance, a sigma^2 + b tau^2, is thus (a - b / k) within + (b / k) between.
+The engine's regression has one weight for each study and feature. The tests also need a weight for
+each value, each feature's rank, and random means.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -27,7 +19,12 @@ from scipy import sparse
 RIDGE = 1e-11
 # A pivot under this many ridges marks a column that the others determine.
 DEPENDENT = 1e4
+# Up to this many groups are summed by a dense product, and more by a sparse one.
 FEW_GROUPS = 12
+# Bounds on lambda = tau^2 / sigma^2, which stand for pooled and for fixed means.
+LEAST_RATIO, MOST_RATIO = 1e-9, 1e3
+# The relative step of a numerical derivative in lambda.
+STEP = 1e-3
 
 
 class Groups:
@@ -35,7 +32,7 @@ class Groups:
 
     def __init__(self, codes: np.ndarray) -> None:
         self.codes, self.sizes = codes, np.bincount(codes)
-        self.indicator: Any
+        self.indicator: np.ndarray | sparse.csr_array
         if len(self.sizes) <= FEW_GROUPS:
             self.indicator = (codes == np.arange(len(self.sizes))[:, None]).astype(float)
         else:
@@ -76,7 +73,9 @@ class Centred:
 
 
 @dataclass(frozen=True)
-class Layout:
+class GroupedDesign:
+    """A mean for each group, and dense columns."""
+
     groups: Groups
     dense: np.ndarray  # samples x columns, each of about unit variance
 
@@ -95,23 +94,32 @@ class Combinations:
     """Linear combinations of the coefficients, one in each row."""
 
     dense: np.ndarray
-    groups: Any = None  # a matrix, dense or sparse, unless the groups' means play no part
+    groups: np.ndarray | sparse.csr_array | None = None  # None if their means play no part
 
 
 class Information:
-    """The design under some weights: samples x features, or groups x features if `by_group`."""
+    """The information matrix of each feature, with the groups' means eliminated.
+
+    `weights` are samples x features, or groups x features if `by_group`. `totals` are t,
+    `centres` are m, and `root` is the Cholesky factor of S.
+    """
 
     def __init__(
-        self, layout: Layout, weights: np.ndarray, by_group: bool = False, penalty: Any = 0.0
+        self,
+        design: GroupedDesign,
+        weights: np.ndarray,
+        by_group: bool = False,
+        penalty: np.ndarray | float = 0.0,
     ) -> None:
-        groups, dense = layout.groups, layout.dense
+        groups, dense = design.groups, design.dense
         ridge, width = RIDGE * len(dense), dense.shape[1]
-        self.layout, self.weights, self.by_group = layout, weights, by_group
+        self.design, self.weights, self.by_group = design, weights, by_group
+        # T1: t_g = sum w + penalty,  m_g = sum w x / t_g,  S = sum w x x' - sum_g t_g m_g m_g'.
         self.sums = weights * groups.sizes[:, None] if by_group else groups.sums(weights)
         self.totals = np.maximum(self.sums + penalty, ridge)
         if by_group:
-            self.centres = layout.centred.means[:, :, None]
-            matrix = (layout.scatters.reshape(len(groups), -1).T @ weights).reshape(
+            self.centres = design.centred.means[:, :, None]
+            matrix = (design.scatters.reshape(len(groups), -1).T @ weights).reshape(
                 width, width, -1
             )
         else:
@@ -120,8 +128,8 @@ class Information:
             for k, column in enumerate(dense.T):
                 self.centres[:, k] = (groups.indicator * column) @ weights / self.totals
                 matrix[k:, k] = (dense[:, k:].T * column) @ weights
-            matrix -= cross_products(self.centres * np.sqrt(self.totals)[:, None])
-        self.root = cholesky(matrix, ridge)
+            matrix -= _cross_products(self.centres * np.sqrt(self.totals)[:, None])
+        self.root = _cholesky(matrix, ridge)
         pivots = np.diagonal(self.root) ** 2
         self.dense_rank = (pivots > DEPENDENT * ridge).sum(axis=1)
         self.rank = self.dense_rank + (self.sums > 0).sum(axis=0)
@@ -129,24 +137,27 @@ class Information:
             # Rounding can leave a pivot where there are too few values for one.
             self.rank = np.minimum(self.rank, np.count_nonzero(weights, axis=0))
 
-    def solve(self, values: np.ndarray) -> "Solution":
+    def solve(self, values: np.ndarray) -> "LeastSquaresFit":
         """Under weights by sample. `values` must be finite, also where their weight is zero."""
-        groups = self.layout.groups
+        groups = self.design.groups
         means = groups.sums(values * self.weights) / self.totals
-        products = self.layout.dense.T @ ((values - means[groups.codes]) * self.weights)
-        return Solution(self, values, means, self._slopes(products))
+        # T1: S slopes = sum w x (y - its group's weighted mean).
+        products = self.design.dense.T @ ((values - means[groups.codes]) * self.weights)
+        return LeastSquaresFit(self, values, means, self._slopes(products))
 
-    def solve_by_group(self, values: np.ndarray, centred: Centred) -> tuple["Solution", np.ndarray]:
+    def solve_by_group(
+        self, values: np.ndarray, centred: Centred
+    ) -> tuple["LeastSquaresFit", np.ndarray]:
         """Also each group's sum of squared residuals, with no second pass over the values."""
-        pairs = zip(self.layout.centred.parts, centred.parts, strict=True)
+        pairs = zip(self.design.centred.parts, centred.parts, strict=True)
         products = np.array([dense.T @ part for dense, part in pairs])
         slopes = self._slopes(np.einsum("gkf,gf->kf", products, self.weights))
-        explained = np.einsum("gkf,kf->gf", 2 * products - self.layout.scatters @ slopes, slopes)
+        explained = np.einsum("gkf,kf->gf", 2 * products - self.design.scatters @ slopes, slopes)
         squares = np.maximum(centred.squares - explained, 1e-15 * centred.squares)
-        return Solution(self, values, centred.means, slopes), squares
+        return LeastSquaresFit(self, values, centred.means, slopes), squares
 
     def _slopes(self, products: np.ndarray) -> np.ndarray:
-        return backward(self.root, forward(self.root, products[None])[0])
+        return _backward_solve(self.root, _forward_solve(self.root, products[None])[0])
 
     def directions(self, combinations: Combinations) -> np.ndarray:
         """u: each combination's weights on the slopes, once the groups' means are eliminated."""
@@ -157,16 +168,19 @@ class Information:
         return directions - shifts.reshape(len(directions), *self.centres.shape[1:])
 
     def variances(self, combinations: Combinations) -> np.ndarray:
-        """u' S^-1 u + sum_g l_g^2 / t_g, for noise of unit variance."""
-        white = forward(self.root, self.directions(combinations))
-        variances = np.einsum("tkf,tkf->tf", white, white)
+        """Of each combination, for noise of unit variance."""
+        # T2: u' S^-1 u + sum_g l_g^2 / t_g.
+        whitened = _forward_solve(self.root, self.directions(combinations))
+        variances = np.einsum("tkf,tkf->tf", whitened, whitened)
         if combinations.groups is None:
             return variances
         return variances + combinations.groups**2 @ (1 / self.totals)
 
 
 @dataclass(frozen=True)
-class Solution:
+class LeastSquaresFit:
+    """The coefficients of every feature."""
+
     information: Information
     values: np.ndarray  # samples x features
     means: np.ndarray  # groups x features: of the values
@@ -182,9 +196,9 @@ class Solution:
         return self.residuals_of(slice(None))
 
     def residuals_of(self, features: slice) -> np.ndarray:
-        layout = self.information.layout
-        fitted = layout.dense @ self.slopes[:, features]
-        fitted += self.intercepts[:, features][layout.groups.codes]
+        design = self.information.design
+        fitted = design.dense @ self.slopes[:, features]
+        fitted += self.intercepts[:, features][design.groups.codes]
         return np.subtract(self.values[:, features], fitted, out=fitted)
 
     def effects(self, combinations: Combinations) -> np.ndarray:
@@ -200,16 +214,16 @@ class Solution:
         Combinations of the groups' means must be each later group less the first.
         """
         information, effects = self.information, self.effects(combinations)
-        white = forward(information.root, information.directions(combinations))
+        whitened = _forward_solve(information.root, information.directions(combinations))
         if combinations.groups is None:
-            root = cholesky(cross_products(white.transpose(1, 0, 2)), 1 / huge**2)
+            root = _cholesky(_cross_products(whitened.transpose(1, 0, 2)), 1 / huge**2)
             rank = (np.diagonal(root) ** 2 < huge).sum(axis=1)
-            return (forward(root, effects[None])[0] ** 2).sum(axis=0), rank
-        # V is diag(1 / t) + white white', but for a common level. Woodbury's identity inverts it.
+            return (_forward_solve(root, effects[None])[0] ** 2).sum(axis=0), rank
+        # V is diag(1 / t) + U S^-1 U', but for a common level. Woodbury's identity inverts it.
         totals = information.totals[:, None]
-        effects, white = (_about_mean(each, totals) for each in (effects[:, None], white))
-        root = cholesky(cross_products(white), 1.0)
-        taken = forward(root, (white * effects).sum(axis=0)[None])
+        effects, whitened = (_about_mean(each, totals) for each in (effects[:, None], whitened))
+        root = _cholesky(_cross_products(whitened), 1.0)
+        taken = _forward_solve(root, (whitened * effects).sum(axis=0)[None])
         statistic = (effects**2).sum(axis=(0, 1)) - (taken**2).sum(axis=(0, 1))
         return statistic.clip(0), (information.sums > 0).sum(axis=0) - 1
 
@@ -220,7 +234,7 @@ def _about_mean(later: np.ndarray, totals: np.ndarray) -> np.ndarray:
     return (rows - (rows * totals).sum(axis=0) / totals.sum(axis=0)) * np.sqrt(totals)
 
 
-def cross_products(rows: np.ndarray) -> np.ndarray:
+def _cross_products(rows: np.ndarray) -> np.ndarray:
     """A' A for each feature, from rows x columns x features."""
     if rows.shape[0] * rows.shape[1] < 100:
         return np.einsum("gkf,glf->klf", rows, rows)
@@ -228,7 +242,7 @@ def cross_products(rows: np.ndarray) -> np.ndarray:
     return (stacked.transpose(0, 2, 1) @ stacked).transpose(1, 2, 0)
 
 
-def cholesky(matrix: np.ndarray, ridge: float) -> np.ndarray:
+def _cholesky(matrix: np.ndarray, ridge: float) -> np.ndarray:
     """The lower root of each matrix plus a ridge. LAPACK would take them one at a time."""
     root = np.zeros(matrix.shape)
     for k in range(len(matrix)):
@@ -238,7 +252,7 @@ def cholesky(matrix: np.ndarray, ridge: float) -> np.ndarray:
     return root
 
 
-def forward(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def _forward_solve(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """root^-1 r, for each r in rows x columns x features."""
     found = np.empty((*rows.shape[:2], max(rows.shape[2], root.shape[2])))
     for k in range(len(root)):
@@ -246,49 +260,51 @@ def forward(root: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return found
 
 
-def backward(root: np.ndarray, vector: np.ndarray) -> np.ndarray:
+def _backward_solve(root: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """root'^-1 v, for columns x features."""
-    return forward(root[::-1, ::-1].transpose(1, 0, 2), vector[None, ::-1])[0, ::-1]
-
-
-# Bounds on lambda = tau^2 / sigma^2 in the weights, and its relative step in a derivative.
-LEAST_RATIO, MOST_RATIO, STEP = 1e-9, 1e3, 1e-3
+    return _forward_solve(root[::-1, ::-1].transpose(1, 0, 2), vector[None, ::-1])[0, ::-1]
 
 
 @dataclass(frozen=True)
 class MixedFit:
-    """Generalised least squares, with each feature's own lambda."""
+    """Generalised least squares with a random mean for each subject, and each feature's lambda.
 
-    solution: Solution
+    The variances come from two mean squares (Henderson's third method). That within subjects is the
+    residual one with the subjects' means fixed, and that between them is what those means explain.
+    """
+
+    solution: LeastSquaresFit
     squares: np.ndarray  # (within, between) x features: sums of squares
-    freedom: np.ndarray  # (within, between) x features
+    df: np.ndarray  # (within, between) x features
     ratio: np.ndarray  # lambda
     repeats: np.ndarray  # k
 
     @classmethod
-    def of(cls, layout: Layout, values: np.ndarray, weights: np.ndarray) -> "MixedFit":
+    def of(cls, design: GroupedDesign, values: np.ndarray, weights: np.ndarray) -> "MixedFit":
         values = values - (weights * values).sum(axis=0) / weights.sum(axis=0).clip(1e-300)
-        fixed = Information(layout, weights)
-        pooled = Information(layout, weights, penalty=1 / LEAST_RATIO)
+        fixed = Information(design, weights)
+        pooled = Information(design, weights, penalty=1 / LEAST_RATIO)
         within, total = (
             (weights * each.solve(values).residuals ** 2).sum(axis=0) for each in (fixed, pooled)
         )
         squares = np.array([within, (total - within).clip(0)])
-        freedom = np.array([(weights > 0).sum(axis=0) - fixed.rank, fixed.rank - pooled.dense_rank])
-        taken = forward(pooled.root, pooled.centres * pooled.totals[:, None])
+        df = np.array([(weights > 0).sum(axis=0) - fixed.rank, fixed.rank - pooled.dense_rank])
+        # T12: E within = sigma^2,  E between = sigma^2 + k tau^2,  k = tr Z' W (I - H) Z / df.
+        taken = _forward_solve(pooled.root, pooled.centres * pooled.totals[:, None])
         trace = weights.sum(axis=0) - (taken**2).sum(axis=(0, 1))
-        repeats = np.where(freedom[1] > 0, trace / freedom[1].clip(1), 1).clip(1e-6)
-        noise, between = squares / freedom.clip(1)
+        repeats = np.where(df[1] > 0, trace / df[1].clip(1), 1).clip(1e-6)
+        noise, between = squares / df.clip(1)
         ratio = (between / noise.clip(1e-300 + 1e-12 * between) - 1) / repeats
-        ratio = np.where(freedom[0] > 0, ratio, 0).clip(LEAST_RATIO, MOST_RATIO)
-        solution = Information(layout, weights, penalty=1 / ratio).solve(values)
-        return cls(solution, squares, freedom.astype(float), ratio, repeats)
+        ratio = np.where(df[0] > 0, ratio, 0).clip(LEAST_RATIO, MOST_RATIO)
+        solution = Information(design, weights, penalty=1 / ratio).solve(values)
+        return cls(solution, squares, df.astype(float), ratio, repeats)
 
     def parts(self, effects: Combinations, variances: np.ndarray) -> np.ndarray:
         """The effects' multiples of the two mean squares. `variances` are a + b lambda."""
+        # T13: a sigma^2 + b tau^2 = (a - b / k) within + (b / k) between; b is found as a slope.
         information, step = self.solution.information, STEP * (self.ratio + 1 / self.repeats)
         moved = Information(
-            information.layout, information.weights, penalty=1 / (self.ratio + step)
+            information.design, information.weights, penalty=1 / (self.ratio + step)
         )
         slope = ((moved.variances(effects) - variances) / step).clip(0)
         # The bound holds exactly, and guards against the error of the derivative.
