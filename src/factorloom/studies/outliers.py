@@ -202,7 +202,7 @@ def _bad_samples(values: np.ndarray, studies: _Studies) -> tuple[dict[int, str],
 
     # O8: z = (x - the study's median) / (the feature's scale * the study's unit).
     z, distances = np.empty(panel.shape, np.float32), np.empty(len(panel), np.float32)
-    for rows in row_chunks(*z.shape):
+    for rows in row_chunks(*panel.shape):
         z[rows] = panel[rows] - profiles[codes[rows]]
         z[rows] /= scale
         distances[rows] = _median(abs(z[rows]), least=FEW // 2)

@@ -1,6 +1,6 @@
 """Tests of the covariates' effects: a function of arrays, apart from the engine.
 
-`effect_tables` takes `observations` and `hypotheses`, fits each feature's `regression` (by
+`effect_tables` takes the `inputs`, fits each feature's `regression` (by
 `least_squares` or `tobit`), tests it after `moderation`, and adjusts it for `confounding` by hidden
 factors. Equations T1 to T13 are in docs/studies-tests.md.
 """
@@ -13,9 +13,8 @@ import pandas as pd
 
 from factorloom.errors import name_some
 from factorloom.studies.effects.confounding import Adjusted, adjust
-from factorloom.studies.effects.hypotheses import Hypotheses, read_contrasts
+from factorloom.studies.effects.inputs import Hypotheses, Observations, read_contrasts
 from factorloom.studies.effects.moderation import Estimates, TTests, joint_tests, q_values
-from factorloom.studies.effects.observations import Observations
 from factorloom.studies.effects.regression import CHUNK, FeatureRegressions
 
 __all__ = ["EffectTables", "Observations", "effect_tables", "read_contrasts"]

@@ -16,7 +16,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.special import ndtri
 
-from factorloom.studies.effects.hypotheses import Regressors
+from factorloom.studies.effects.inputs import Regressors
 from factorloom.studies.effects.moderation import Estimates, TTests
 from factorloom.studies.effects.regression import MOST_KEPT, ChunkFit, FeatureRegressions
 

@@ -10,11 +10,18 @@ from functools import cached_property
 
 import numpy as np
 
-from factorloom.studies.effects.hypotheses import Hypotheses, Regressors
-from factorloom.studies.effects.least_squares import GroupedDesign, LeastSquaresFit, MixedFit
+from factorloom.studies.effects.inputs import Hypotheses, Observations, Regressors
+from factorloom.studies.effects.least_squares import (
+    Centred,
+    GroupedDesign,
+    Groups,
+    Information,
+    LeastSquaresFit,
+    MixedFit,
+)
 from factorloom.studies.effects.moderation import Estimates, moderate, variance_prior
-from factorloom.studies.effects.observations import Observations, WeightedValues, count_weights
 from factorloom.studies.effects.tobit import Detection, TobitFit, loo_predictions, soft_limit
+from factorloom.studies.scales import count_precision
 
 # A chunk's largest array has this many numbers (16 MB), unless that leaves it under 32 features.
 CHUNK, FEWEST_IN_CHUNK = 2_000_000, 32
@@ -26,6 +33,87 @@ UNDETERMINED = 1e6
 WEAK_PRIOR_DF = 4
 # A held-out prediction with this many times the noise's variance is not used.
 MOST_PREDICTION_VARIANCE = 10
+# The prior degrees of freedom of a sample's own variance. With fewer residual ones than this, one
+# sample's noise cannot be told from another's.
+SAMPLE_PRIOR_DF = 10
+# By convention, no sample counts for over three times the usual weight, or under a third.
+MOST_SAMPLE_WEIGHT = 3.0
+
+
+@dataclass(frozen=True)
+class WeightedValues:
+    """A chunk of features, with the weights of (T1)."""
+
+    values: np.ndarray  # samples x features: zero where missing or censored
+    weights: np.ndarray  # samples x features, or if `studies` is given, studies x features (or 1)
+    studies: Groups | None = None
+    censored: np.ndarray | None = None  # samples x features, unless none is
+
+    @classmethod
+    def of(
+        cls, given: Observations, features: slice, precision: np.ndarray | None
+    ) -> "WeightedValues":
+        """Each feature's weights have a mean of about one."""
+        studies = given.by_study
+        values = np.asarray(given.values[:, features], float)
+        weights = np.ones((len(studies), 1))
+        if given.weights is not None and len(studies) > 1:
+            weights = given.weights[:, features]
+            means = studies.sizes @ weights / (studies.sizes @ (weights > 0)).clip(1)
+            weights = weights / means.clip(1e-300)
+        gaps = np.isnan(values)
+        censored = None if given.limits is None else values <= given.limits[features]
+        if censored is not None and not censored.any():
+            censored = None
+        if precision is None and censored is None and not gaps.any():
+            return cls(values, weights, studies)
+        weights = weights[studies.codes] * ~gaps
+        if precision is not None:
+            weights *= precision[:, features]
+        if censored is not None:
+            # A study in which nothing was detected says nothing of the effects.
+            weights *= (studies.sums(weights * ~censored) > 0)[studies.codes]
+            gaps |= censored
+            censored &= weights > 0
+        return cls(np.where(gaps, 0.0, values), weights, None, censored)
+
+    @property
+    def each_weight(self) -> np.ndarray:
+        """Samples x features."""
+        if self.studies is None:
+            return self.weights
+        return self.weights[self.studies.codes] * np.ones(self.values.shape[1])
+
+    @cached_property
+    def centred(self) -> Centred:
+        assert self.studies is not None
+        return Centred.of(self.studies, self.values)
+
+    def solve(self, design: GroupedDesign) -> LeastSquaresFit:
+        """Least squares, of values that are all detected."""
+        weights = self.weights if self.studies is None else self.weights[self.studies.codes]
+        return Information(design, weights).solve(self.values)
+
+    def detected(self) -> "WeightedValues":
+        """With no weight on the censored values."""
+        weights = self.each_weight
+        return WeightedValues(
+            self.values, weights if self.censored is None else weights * ~self.censored
+        )
+
+    def solve_by_study(
+        self, design: GroupedDesign, studies: Groups
+    ) -> tuple[LeastSquaresFit, list[np.ndarray]]:
+        """Also each study's number of values, their weight, and its weighted sum of squares."""
+        sizes, weights = studies.sizes[:, None], self.weights
+        if design.groups is self.studies:
+            information = Information(design, weights, by_group=True)
+            solution, squares = information.solve_by_group(self.values, self.centred)
+            return solution, [sizes * (weights > 0), sizes * weights, squares * weights]
+        solution = self.solve(design)
+        weights = solution.information.weights
+        summed = ((weights > 0).astype(float), weights, weights * solution.residuals**2)
+        return solution, [studies.sums(each) for each in summed]
 
 
 @dataclass(frozen=True)
@@ -97,7 +185,7 @@ class FeatureRegressions:
         self.precision: np.ndarray | None = None
         self._kept: dict[tuple[int, ...], WeightedValues] = {}
         if weighs_counts and given.counted.any():
-            self.precision = count_weights(given, self._fitted(self.independent), None)
+            self.precision = _count_weights(given, self._fitted(self.independent), None)
 
     def given_factors(self, scores: np.ndarray) -> "FeatureRegressions":
         """With counts weighed anew: the factors change their means, and what is left as noise."""
@@ -106,7 +194,7 @@ class FeatureRegressions:
         studies, other = self.given.by_study, copy(self)
         df = (1 - 1 / studies.sizes[studies.codes] - self.hypotheses.leverage(scores)).clip(0)
         fitted = self._fitted(self.independent.with_factors(scores))
-        other.precision, other._kept = count_weights(self.given, fitted, df), {}
+        other.precision, other._kept = _count_weights(self.given, fitted, df), {}
         return other
 
     def chunks(self, regressors: Regressors, least: int = 0, step: int = 1) -> list[slice]:
@@ -226,3 +314,32 @@ def _fit_mixed(
         mean_squares = mean_squares / pooled * tobit.mean_square
         df = df * tobit.df / total
     return ChunkFit(mixed.solution, mean_squares, df, tobit=tobit, mixed=mixed)
+
+
+def _count_weights(given: Observations, fitted: np.ndarray, df: np.ndarray | None) -> np.ndarray:
+    """Samples x features: each count's precision (O3) about its `fitted` mean, or else 1.
+
+    `df` is one less each sample's leverage. With it, a sample whose residuals are large in all
+    genes counts for less. That takes a fit with the factors, or they would pass for its noise.
+    Without it, random labels on `lcl` in benchmarks/studies_tests.py give false calls.
+    """
+    assert given.size_factors is not None
+    studies, precision = given.by_study, np.ones(given.values.shape, np.float32)
+    for view, own in given.by_view(given.counted):
+        depths = given.size_factors[:, view] if given.size_factors.ndim > 1 else given.size_factors
+        values, means = given.values[:, own], fitted[:, own]
+        found = count_precision(values, depths, means)[0]
+        if df is not None and df.sum() >= SAMPLE_PRIOR_DF:
+            found *= _sample_weights(found * (values - means) ** 2, df)[:, None]
+        # The studies' weights already allow for their depths.
+        precision[:, own] = found / studies.means(found)[studies.codes]
+    return precision
+
+
+def _sample_weights(squares: np.ndarray, df: np.ndarray) -> np.ndarray:
+    """Each sample's precision over the usual one: its residuals' expected squares over theirs."""
+    seen = ~np.isnan(squares)
+    squares = np.where(seen, squares, 0)
+    squares *= df @ seen / squares.sum(axis=0).clip(1e-300)
+    weights = (df * seen.sum(axis=1) + SAMPLE_PRIOR_DF) / (squares.sum(axis=1) + SAMPLE_PRIOR_DF)
+    return weights.clip(1 / MOST_SAMPLE_WEIGHT, MOST_SAMPLE_WEIGHT)

@@ -1,13 +1,14 @@
-"""What is tested: columns, contrasts as users type them, and terms of several columns.
+"""What the tests are given: the observations, and the hypotheses about them.
 
 `read_contrasts` parses text such as "(dose[low]+dose[high])/2-dose[none]". `Hypotheses` scales the
-effects, and `Regressors` writes them as combinations of a design's coefficients.
+columns and contrasts, and `Regressors` writes them as combinations of a design's coefficients.
 """
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NoReturn
 
 import numpy as np
@@ -16,13 +17,78 @@ from scipy import sparse
 from factorloom.errors import InputError, name_some
 from factorloom.studies.design import Design
 from factorloom.studies.effects.least_squares import Combinations, GroupedDesign, Groups
-from factorloom.studies.effects.observations import Observations
 
 NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)")
 OPERATORS = "+-*/()"
 # A covariate's levels take the studies' place as the eliminated groups if they are this many more.
 # It changes the time alone: with fewer, weights that are constant in a group save more.
 MORE_LEVELS = 5
+
+
+@dataclass(frozen=True)
+class Observations:
+    """A table and all that is known of its samples. No array is written to.
+
+    Codes run from zero and leave none out.
+    """
+
+    values: np.ndarray  # samples x features, on the fitted scale; NaN where missing or stray
+    design: Design
+    encoded: np.ndarray  # samples x the design's columns, in their own units
+    studies: np.ndarray  # samples: codes
+    weights: np.ndarray | None = None  # studies x features: inverse variances; 0 if unmeasured
+    scores: np.ndarray | None = None  # samples x hidden factors
+    limits: np.ndarray | None = None  # features: values at or under these are censored
+    size_factors: np.ndarray | None = None  # samples, or samples x views
+    are_counts: np.ndarray | None = None  # features; with size factors and no mask, all are
+    subjects: np.ndarray | None = None  # samples: codes
+    views: np.ndarray | None = None  # features: codes
+
+    @property
+    def n_features(self) -> int:
+        return self.values.shape[1]
+
+    @cached_property
+    def by_study(self) -> Groups:
+        return Groups(self.studies)
+
+    @cached_property
+    def by_subject(self) -> Groups | None:
+        """None unless some subject has several samples."""
+        if self.subjects is None or self.subjects.max() + 1 == len(self.subjects):
+            return None
+        return Groups(self.subjects)
+
+    @cached_property
+    def view_codes(self) -> np.ndarray:
+        return np.zeros(self.n_features, dtype=int) if self.views is None else self.views
+
+    @cached_property
+    def counted(self) -> np.ndarray:
+        """The features that are counts."""
+        if self.size_factors is None or self.are_counts is None:
+            return np.full(self.n_features, self.size_factors is not None)
+        return self.are_counts
+
+    @cached_property
+    def limited(self) -> np.ndarray:
+        """The features that have a detection limit."""
+        return np.zeros(self.n_features, bool) if self.limits is None else self.limits > -np.inf
+
+    @cached_property
+    def levels(self) -> np.ndarray:
+        """The mean of a count or an intensity, with which its variance falls. NaN for the rest."""
+        levels = np.full(self.n_features, np.nan)
+        if (chosen := self.counted | self.limited).any():
+            seen = self.values > (-np.inf if self.limits is None else self.limits)
+            means = self.values.sum(axis=0, where=seen) / seen.sum(axis=0).clip(1)
+            levels[chosen] = means[chosen]
+        return levels
+
+    def by_view(self, chosen: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each view that has chosen features, and their positions."""
+        for view in np.unique(self.view_codes[chosen]):
+            yield view, np.flatnonzero(chosen & (self.view_codes == view))
 
 
 def read_contrasts(contrasts: str | Iterable[str] | None, design: Design) -> dict[str, np.ndarray]:
