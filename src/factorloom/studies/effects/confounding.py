@@ -20,7 +20,7 @@ from factorloom.studies.effects.inputs import Regressors
 from factorloom.studies.effects.moderation import Estimates, TTests
 from factorloom.studies.effects.regression import MOST_KEPT, ChunkFit, FeatureRegressions
 
-# The limits below are conventions, with which the FDR holds in benchmarks/studies_tests.py.
+# The limits below are conventions. benchmarks/studies_tests.py measures the FDR that they give.
 # The regression of effects on loadings needs 100 features, and 20 for each factor.
 FEWEST_FEATURES, FEATURES_PER_FACTOR, MOST_FACTORS = 100, 20, 50
 # Factors may use these shares of the residual degrees of freedom: the table's, and those that a
