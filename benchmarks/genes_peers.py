@@ -16,6 +16,7 @@ null genes pass, whatever the level. Times are CPU seconds without imports or co
 
 import argparse
 import hashlib
+import itertools
 import os
 import subprocess
 import sys
@@ -30,13 +31,16 @@ from measure import public_data
 
 import factorloom as fl
 
-# The file, the number of cells, and the most molecules taken from each.
+# The file, and the number of cells in a draw.
 SAMPLES = {
-    "U2-OS": ("merfish_u2os_30cells", 10, 2000),
-    "3T3": ("seqfish_3t3_15cells_161genes", 10, 2000),
-    "breast": ("xenium_breast_3d", 30, 2000),
+    "U2-OS": ("merfish_u2os_30cells", 10),
+    "3T3": ("seqfish_3t3_15cells_161genes", 10),
+    "breast": ("xenium_breast_3d", 30),
 }
-APEX_SAMPLE = ("merfish_u2os_30cells", 10, 5000)
+NULLS = ("even", "shuffled")
+REAL_GENES = (None, "U2-OS", 0)  # the key of the case that keeps its own genes
+DRAWS = 2
+MOST_MOLECULES = 2000  # taken from one cell
 # Of a gene's n molecules, a share of strength / sqrt(n) moves, so that samples are about as hard.
 STRENGTHS = {"nuclear": 1.5, "perinuclear": 1.5, "peripheral": 1.5, "polar": 3, "foci": 1.5}
 TRUTH = pd.Series(["null"] * 100 + [*STRENGTHS] * 20).rename("gene{:03}".format)
@@ -157,7 +161,7 @@ def elsewhere(peer, cases, keep):
     }
 
 
-def real_cells(name, n_cells, most, random):
+def real_cells(name, n_cells, random, most=MOST_MOLECULES):
     """Molecules inside their outlines, and the outlines, of cells that enclose a nucleus."""
     folder = public_data() / "cells/tidy"
     molecules = pd.read_parquet(folder / f"{name}.parquet", columns=["x", "y", "gene", "cell"])
@@ -282,17 +286,16 @@ def rows(tool, table, molecules):
 
 def print_tests(found, cases):
     table = pd.DataFrame(
-        {"null": null, "sample": sample, **row}
-        for null in ("even", "shuffled")
-        for sample in SAMPLES
+        {"null": key[0], "sample": key[1], **row}
+        for key in itertools.product(NULLS, SAMPLES, range(DRAWS))
         for tool, tables in found.items()
-        for row in rows(tool, tables[sample, null], cases[sample, null][0])
+        for row in rows(tool, tables[key], cases[key][0])
     ).set_index(["null", "sample", "tool"])
-    print("Level, power and CPU seconds; genes:", TRUTH.value_counts().to_dict())
-    print(table.to_string(float_format="{:.2f}".format, na_rep="-"))
-    print("\nMeans over the samples")
-    means = table.groupby(["null", "tool"], sort=False).mean()
-    print(means.to_string(float_format="{:.3f}".format, na_rep="-"))
+    print(f"Genes in each of {DRAWS} draws:", TRUTH.value_counts().to_dict())
+    for levels in (["null", "sample", "tool"], ["null", "tool"]):
+        print("\nMean level, power and CPU seconds")
+        means = table.groupby(levels, sort=False).mean()
+        print(means.to_string(float_format="{:.3f}".format, na_rep="-"))
 
 
 def nuclear_scores(tool, table):
@@ -315,33 +318,40 @@ def print_agreement(tables):
             for name, score in nuclear_scores(tool, table).items()
         }
     )
-    scores = scores[scores.index.isin(apex["Nucleus"].dropna().index)].dropna()
-    print(f"\nSpearman correlation with APEX-seq's nucleus, over {len(scores)} U2-OS genes")
-    print(scores.corrwith(apex["Nucleus"], method="spearman").round(2).to_string())
+    references = {
+        "nucleus - cytosol": apex["Nucleus"] - apex["Cytosol"],
+        "nucleus": apex["Nucleus"],
+    }
+    scores = scores[scores.index.isin(apex.index)].dropna()
+    print(f"\nSpearman correlation with APEX-seq's enrichments, over {len(scores)} U2-OS genes")
+    spearman = {name: scores.corrwith(each, method="spearman") for name, each in references.items()}
+    print(pd.DataFrame(spearman).round(2).to_string())
 
 
 def make_cases():
-    """Molecules and outlines, by sample and null."""
-    random = np.random.default_rng(0)
-    cases = {}
-    for sample, settings in SAMPLES.items():
-        molecules, outlines = real_cells(*settings, random)
-        for null in ("even", "shuffled"):
-            cases[sample, null] = planted(molecules, outlines, null, random), outlines
-    cases["U2-OS", None] = real_cells(*APEX_SAMPLE, random)
+    """Molecules and outlines, by null, sample and draw."""
+    # Every U2-OS cell that has a nucleus, whole.
+    whole = real_cells(SAMPLES["U2-OS"][0], 28, np.random.default_rng(0), most=np.inf)
+    cases = {REAL_GENES: whole}
+    for draw in range(DRAWS):
+        random = np.random.default_rng(draw)
+        for sample, (name, n_cells) in SAMPLES.items():
+            molecules, outlines = real_cells(name, n_cells, random)
+            for null in NULLS:
+                cases[null, sample, draw] = planted(molecules, outlines, null, random), outlines
     return {key: (flagged(*case), case[1]) for key, case in cases.items()}
 
 
 def main(keep):
     cases = make_cases()
     peers = {peer: elsewhere(peer, cases, keep) for peer in PEERS}
-    found = {"factorloom": {key: here(*case, null=key[1]) for key, case in cases.items()}}
+    found = {"factorloom": {key: here(*case, null=key[0]) for key, case in cases.items()}}
     found |= {peer: tables for peer, tables in peers.items() if tables}
     for sample in SAMPLES:
-        molecules = cases[sample, "even"][0]
-        print(f"{sample}: {molecules['cell'].nunique()} cells, {len(molecules):,} molecules")
+        size = np.mean([len(cases["even", sample, draw][0]) for draw in range(DRAWS)])
+        print(f"{sample}: {SAMPLES[sample][1]} cells and {size:,.0f} molecules in a draw")
     print_tests(found, cases)
-    print_agreement({tool: tables["U2-OS", None] for tool, tables in found.items()})
+    print_agreement({tool: tables[REAL_GENES] for tool, tables in found.items()})
 
 
 if __name__ == "__main__":
