@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorloom.errors import InputError
-from factorloom.io.studies.table import LoadedTable
+from factorloom.io.studies.files import LoadedTable
 from factorloom.io.tables import open_table
 
 CLEAN = "id,group,a,b\n007,NA,1.5,-2\nµ2,1-Mar,0.25,3000\n1e5,TRUE,NA,4\n"

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 
 from factorloom.errors import InputError
 from factorloom.labels import MISSING_WORDS
-from factorloom.labels import tidy_text as tidy_text
 
 DecimalMark = Literal[",", "."] | None
 # What a value is. BELOW is under a detection limit, and MISWRITTEN has the wrong decimal mark.

@@ -1,22 +1,29 @@
-"""Table files of each kind, opened by their header and streamed in batches of columns."""
+"""Table files of each kind, opened by their header and streamed in batches of columns.
+
+Arrow and calamine do the reading. What they cannot do is done here: to find the delimiter, and the
+header below titles and comments.
+"""
 
 import copy
+import csv
 import datetime
+import io
 import lzma
 import re
 import shutil
 import tempfile
+import threading
 import weakref
 import zipfile
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Self
 
 import charset_normalizer
 import numpy as np
@@ -27,12 +34,11 @@ import pyarrow.parquet as pq
 import python_calamine
 
 from factorloom.errors import InputError, name_some
-from factorloom.io import layout
-from factorloom.io.numbers import DecimalMark, find_decimal_mark
-from factorloom.labels import tidy_text
+from factorloom.io.numbers import BELOW_LIMIT, DecimalMark, find_decimal_mark
+from factorloom.labels import MISSING_WORDS, tidy_text
 
 BATCH_ROWS = 1 << 20
-MOST_COLUMNS = 2_000_000
+_MOST_COLUMNS = 2_000_000
 # Polish, Czech and Slovak letters that Windows-1252 would show as signs in a word: Wroc³aw.
 _CENTRAL = re.compile(rb"[\x8d\x8f\x9d]|[\xa3\xa5\xaf\xb3\xb9\xbe][a-z\xe0-\xfe]|[a-z]\x9f")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
@@ -46,15 +52,20 @@ _UNREADABLE = (
     zipfile.BadZipFile,
     python_calamine.CalamineError,
 )
-# If an Arrow thread is the last to hold a Python function as Python exits, the process aborts.
-_RECENT_OPTIONS: deque[pyarrow.csv.ParseOptions] = deque(maxlen=16)
+# In order of preference: with decimal commas, a comma can split the rows as evenly as a semicolon.
+_DELIMITERS = "\t;,| "
+_COMMENT_MARKS = ("#", "!")
+_ROWS_EXAMINED = 300  # well beyond the hundred or so lines of notes above a GEO matrix
+_LIKE_NUMBER = re.compile(rf"(?i)[-+]?[\d.,]+(e.?\d+)?|{BELOW_LIMIT.removeprefix('(?i)')}")
+
+Row = Sequence[str]
 
 
 @dataclass(frozen=True)
 class Rows:
     """Some rows of a table: the columns asked for, and each row's number in the file."""
 
-    columns: list[Any]
+    columns: list[pa.Array]
     numbers: range | np.ndarray
 
 
@@ -68,7 +79,7 @@ class Table(ABC):
     expected_rows: int | None = None  # for a progress bar: exact, or judged from the size
     n_index = 0  # how many leading columns are a DataFrame's index
     encoding: str | None = None
-    preamble: Sequence[layout.Row] = ()  # the rows above the header
+    preamble: Sequence[Row] = ()  # the rows above the header
     lacks_header = False  # whether what was taken for the header looks like a row of values
     further_headers = 0  # how many rows of words, such as units, stand above columns of numbers
 
@@ -88,22 +99,60 @@ class Table(ABC):
         return f"{self.name}, {self.row_word} {number}, column {self.names[column]!r}"
 
 
+def open_table(
+    path: str | PathLike[str], encoding: str | None = None, delimiter: str = ""
+) -> Table:
+    """Read a table's header. A workbook's sheet is named as in `book.xlsx#Sheet2`."""
+    first, *others = open_tables(path, encoding, delimiter)
+    if others:
+        sheets = name_some(table.name.partition("#")[2] for table in (first, *others))
+        raise InputError(
+            f"{Path(path).name} has tables in the sheets {sheets}. Name one, as in {first.name!r}."
+        )
+    return first
+
+
+def open_tables(
+    path: str | PathLike[str], encoding: str | None = None, delimiter: str = ""
+) -> list[Table]:
+    """A file's table, or those of a workbook's sheets."""
+    path, sheet = Path(path).expanduser(), None
+    if not path.exists() and "#" in path.name:
+        book, sheet = path.name.rsplit("#", 1)
+        path = path.with_name(book) if book.lower().endswith(_WORKBOOK_SUFFIXES) else path
+    if not path.exists():
+        raise InputError(f"{path} does not exist.")
+    with reading(path.name):
+        if path.is_dir():
+            if not parquet_parts(path):
+                raise InputError(f"{path} is a folder. Name a table in it.")
+            return [ParquetTable(path)]
+        magic = _magic(path)
+        if magic == b"PAR1" or re.search(r"(?i)\.parquet\.(gz|bz2|xz|zst|zip)$", path.name):
+            return [ParquetTable(path)]
+        if path.suffix.lower() in _WORKBOOK_SUFFIXES and magic[:2] in (b"PK", b"\xd0\xcf"):
+            return [SheetTable(path, each) for each in _sheets(path, sheet)]
+        return [TextTable(path, encoding, delimiter)]
+
+
 class WrittenTable(Table):
     """Text or a sheet, in which the header had to be found. Every column is text, null if empty."""
 
-    def _lay_out(self, numbered: Sequence[tuple[int, layout.Row]], delimiter: str) -> None:
+    def _lay_out(self, numbered: Sequence[tuple[int, Row]], delimiter: str) -> None:
         rows = [row for _, row in numbered]
-        width = layout.usual_width(rows)
-        if (position := layout.find_header(rows, width)) is None:
+        width = _usual_width(rows)
+        if (position := _find_header(rows, width)) is None:
             raise InputError(f"{self.name} is empty.")
-        if width > MOST_COLUMNS:
-            raise InputError(f"{self.name} has {width:,} columns; the limit is {MOST_COLUMNS:,}.")
-        self.names = tidy_text(pa.array(layout.column_names(rows, position, width))).to_pylist()
-        self._numbered, self._start, self.preamble = numbered, position + 1, rows[:position]
+        if width > _MOST_COLUMNS:
+            raise InputError(f"{self.name} has {width:,} columns; the limit is {_MOST_COLUMNS:,}.")
+        self.names = tidy_text(pa.array(_column_names(rows, position, width))).to_pylist()
+        self.preamble = rows[:position]
+        self._numbered = numbered
+        self._start = position + 1
         fields = islice(chain.from_iterable(row[:2000] for row in rows[position + 1 :]), 20_000)
         self.decimal_mark = find_decimal_mark(pa.array(fields, pa.string()), delimiter)
-        self.lacks_header = layout.is_like_body(rows[position], rows[position + 1 :])
-        self.further_headers = layout.further_headers(rows[position + 1 :])
+        self.lacks_header = _is_like_body(rows[position], rows[position + 1 :])
+        self.further_headers = _count_further_headers(rows[position + 1 :])
 
     @property
     def rows_above(self) -> int:
@@ -112,13 +161,15 @@ class WrittenTable(Table):
 
     def without_header(self, names: Sequence[str] = ()) -> Self:
         table = self.skipping(-1)
-        table.names = [*names, *map(str, range(len(names) + 1, len(self.names) + 1))]
-        table.names, table.lacks_header = table.names[: len(self.names)], False
+        numbers = map(str, range(len(names) + 1, len(self.names) + 1))
+        table.names = [*names[: len(self.names)], *numbers]
+        table.lacks_header = False
         return table
 
     def skipping(self, n_rows: int) -> Self:
         table = copy.copy(self)
-        table._start, table.further_headers = min(self._start + n_rows, len(self._numbered)), 0
+        table._start = min(self._start + n_rows, len(self._numbered))
+        table.further_headers = 0
         return table
 
 
@@ -140,8 +191,8 @@ class TextTable(WrittenTable):
         head.decode(self.encoding)  # names must not be garbled in silence
         self._encoding_is_open = encoding is None and head.isascii()
         self.quoted = '"' in text
-        self.delimiter = delimiter or layout.find_delimiter(text)
-        self._lay_out(layout.split_rows(text, self.delimiter), self.delimiter)
+        self.delimiter = delimiter or _find_delimiter(text)
+        self._lay_out(_split_rows(text, self.delimiter), self.delimiter)
         self.size_of_head = len(head)
         if len(head) < (size := path.stat().st_size) and path.suffix.lower() in _PLAIN_SUFFIXES:
             self.expected_rows = size * len(text.splitlines()) // len(head)
@@ -169,7 +220,7 @@ class TextTable(WrittenTable):
 
         def on_uneven_row(row: pyarrow.csv.InvalidRow) -> str:
             line = row.text.strip(f" \t{self.delimiter}\x1a")
-            if line and not line.startswith(layout.COMMENT_MARKS):
+            if line and not line.startswith(_COMMENT_MARKS):
                 ragged.append(row)
                 return "error"
             skipped.append(row.number)
@@ -192,7 +243,8 @@ class TextTable(WrittenTable):
             ignore_empty_lines=False,
             invalid_row_handler=on_uneven_row,
         )
-        _RECENT_OPTIONS.append(parsing)
+        released = threading.Event()
+        weakref.finalize(on_uneven_row, released.set)
         converting = pyarrow.csv.ConvertOptions(
             include_columns=wanted,
             column_types=dict.fromkeys(wanted, pa.string()),
@@ -217,6 +269,10 @@ class TextTable(WrittenTable):
                     f"has {row.expected_columns}, in {row.text[:60]!r}. Mend or remove that line; "
                     "if it is the last, the file may be cut short."
                 ) from None
+            finally:
+                # If an Arrow thread still holds the function as Python exits, the process aborts.
+                del parsing, on_uneven_row
+                released.wait(timeout=1)
 
     def _head(self) -> bytes:
         """Whole lines from the file's start: hundreds, or a few where they are very long."""
@@ -225,7 +281,7 @@ class TextTable(WrittenTable):
             while len(head) < 1 << 28 and (more := stream.read(max(1 << 18, len(head)))):
                 head += more
                 lines = max(head.count(b"\n"), head.count(b"\r"))
-                if lines > layout.ROWS_EXAMINED or (lines > 8 and len(head) >= 1 << 21):
+                if lines > _ROWS_EXAMINED or (lines > 8 and len(head) >= 1 << 21):
                     end = max(head.rfind(b"\n"), head.rfind(b"\r")) + 1
                     return head[: end - end % 2]  # UTF-16 has units of two bytes
         return head
@@ -295,49 +351,13 @@ class SheetTable(WrittenTable):
     def __init__(self, path: Path, sheet: python_calamine.CalamineSheet) -> None:
         self.name, self._top = f"{path.name}#{sheet.name}", (sheet.start or (0, 0))[0]
         self._rows = [list(map(_cell_text, row)) for row in sheet.to_python()]
-        self._lay_out(list(enumerate(self._rows[: layout.ROWS_EXAMINED], self._top + 1)), "")
+        self._lay_out(list(enumerate(self._rows[:_ROWS_EXAMINED], self._top + 1)), "")
 
     def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
         body = self._rows[self._start :]
         arrays = [pa.array([row[at] or None for row in body], pa.string()) for at in columns]
         batch = pa.record_batch(arrays, names=[str(position) for position in columns])
         yield _without_empty_rows(batch, self.rows_above + 1 + np.arange(len(body)))
-
-
-def open_table(
-    path: str | PathLike[str], encoding: str | None = None, delimiter: str = ""
-) -> Table:
-    """Read a table's header. A workbook's sheet is named as in `book.xlsx#Sheet2`."""
-    first, *others = open_tables(path, encoding, delimiter)
-    if others:
-        sheets = name_some(table.name.partition("#")[2] for table in (first, *others))
-        raise InputError(
-            f"{Path(path).name} has tables in the sheets {sheets}. Name one, as in {first.name!r}."
-        )
-    return first
-
-
-def open_tables(
-    path: str | PathLike[str], encoding: str | None = None, delimiter: str = ""
-) -> list[Table]:
-    """A file's table, or those of a workbook's sheets."""
-    path, sheet = Path(path).expanduser(), None
-    if not path.exists() and "#" in path.name:
-        book, sheet = path.name.rsplit("#", 1)
-        path = path.with_name(book) if book.lower().endswith(_WORKBOOK_SUFFIXES) else path
-    if not path.exists():
-        raise InputError(f"{path} does not exist.")
-    with reading(path.name):
-        if path.is_dir():
-            if not parquet_parts(path):
-                raise InputError(f"{path} is a folder. Name a table in it.")
-            return [ParquetTable(path)]
-        magic = _magic(path)
-        if magic == b"PAR1" or re.search(r"(?i)\.parquet\.(gz|bz2|xz|zst|zip)$", path.name):
-            return [ParquetTable(path)]
-        if path.suffix.lower() in _WORKBOOK_SUFFIXES and magic[:2] in (b"PK", b"\xd0\xcf"):
-            return [SheetTable(path, each) for each in _sheets(path, sheet)]
-        return [TextTable(path, encoding, delimiter)]
 
 
 def _sheets(path: Path, chosen: str | None) -> list[python_calamine.CalamineSheet]:
@@ -446,3 +466,130 @@ def _without_empty_rows(batch: pa.RecordBatch, numbers: np.ndarray) -> Rows:
         if not empty.any():
             return Rows(batch.columns, numbers)
     return Rows(batch.filter(~empty).columns, numbers[~empty])
+
+
+def _split_rows(text: str, delimiter: str) -> list[tuple[int, Row]]:
+    """The first rows of the text, each with the number of the line on which it ends."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    try:
+        return [(reader.line_num, row) for row in islice(reader, _ROWS_EXAMINED)]
+    except csv.Error:  # a field of enormous length, so this is not the delimiter
+        return []
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    """The number of fields that the body's rows have."""
+    body = [row for row in rows if _has_text(row) and not row[0].startswith(_COMMENT_MARKS)]
+    widths = Counter(len(row) for row in reversed(body))
+    return max(widths, key=lambda width: widths[width] * min(width, 3), default=1)
+
+
+def _find_delimiter(text: str) -> str:
+    """The delimiter that splits most lines, the header among them, into equally many fields."""
+
+    def evenly_split(delimiter: str) -> float:
+        rows = [row for _, row in _split_rows(text, delimiter)] if delimiter in text else []
+        width = _usual_width(rows)
+        header = _find_header(rows, width)
+        if width == 1 or header is None:
+            return 0
+        body = [row for row in rows[header + 1 :] if _has_text(row)]
+        even = sum(len(row) == width for row in body)
+        if delimiter == " ":  # spaces also stand inside names, so they are the last resort
+            return 0.5 if even == len(body) > 0 else 0
+        return 1 + even if 2 * even >= len(body) else 0
+
+    return max(_DELIMITERS, key=evenly_split)
+
+
+def _find_header(rows: Sequence[Row], width: int) -> int | None:
+    """The position of the first row that is about as full as the body: titles are not."""
+    fullest = max((_filled(row) for row in rows if len(row) == width), default=0)
+    for position, row in enumerate(rows):
+        if not _has_text(row) or row[0].startswith("!"):  # GEO's notes are as wide as its table
+            continue
+        # R leaves out the name of the row names' column, and pandas leaves it empty.
+        short = len(row) == width - 1 and (width > 2 or _has_numbered_rows(rows, position))
+        unnamed = short or not row[0].strip()
+        comment = row[0].startswith("#") and (short or len(row) > width or _is_legend(rows, width))
+        full = 3 * (_filled(row) + unnamed) > 2 * fullest
+        if (short or len(row) >= width) and full and not comment:
+            below = rows[position + 1 :]
+            set_apart = short or not any(map(_has_text, below[:1]))
+            if not (set_apart and _starts_with_header(below)):
+                return position
+    return None
+
+
+def _column_names(rows: Sequence[Row], header: int, width: int) -> list[str]:
+    """One name for each field. A header that lacks one leaves out that of the row names."""
+    names = list(rows[header][:width])
+    absent = [""] * (width - len(names))
+    ends_in_delimiter = not any(_has_text(row[width - 1 :]) for row in rows[header + 1 :])
+    return names + absent if ends_in_delimiter else absent + names
+
+
+def _is_like_body(header: Row, body: Sequence[Row]) -> bool:
+    """Whether a supposed header has numbers wherever the rows under it do.
+
+    Numbers can name columns, as wavelengths and sample numbers do, so callers judge those.
+    """
+    if not (header[0].strip() and any(map(_is_number, header[:50]))):
+        return False
+    numeric = _numeric_columns(body[:20])
+    if len(header) <= max(numeric, default=0):
+        return False
+    above = [header[at] for at in numeric]
+    return all(map(_is_number_or_gap, above)) and any(map(_is_number, above))
+
+
+def _count_further_headers(body: Sequence[Row]) -> int:
+    """How many of the first rows have words, and no number, above columns of numbers."""
+    top = list(takewhile(lambda row: not any(map(_is_number, row)), body[:6]))
+    numeric = _numeric_columns(body[len(top) : len(top) + 20]) if top else []
+    worded = [any(not _is_number_or_gap(row[at]) for at in numeric if at < len(row)) for row in top]
+    return max((at + 1 for at, has_words in enumerate(worded) if has_words), default=0)
+
+
+def _numeric_columns(rows: Sequence[Row]) -> list[int]:
+    columns = islice(zip(*(row for row in rows if _has_text(row[:50])), strict=False), 50)
+    return [
+        at
+        for at, fields in enumerate(columns)
+        if all(map(_is_number_or_gap, fields)) and any(map(_is_number, fields))
+    ]
+
+
+def _is_number(field: str) -> bool:
+    return _is_number_or_gap(field) and field.strip().lower() not in MISSING_WORDS
+
+
+def _starts_with_header(rows: Sequence[Row]) -> bool:
+    """Whether a row of words stands above rows with numbers, which makes a title of any before."""
+    numeric = [any(map(_is_number_or_gap, row[1:])) for row in islice(filter(_has_text, rows), 4)]
+    return len(numeric) > 1 and not numeric[0] and all(numeric[1:])
+
+
+def _is_number_or_gap(field: str) -> bool:
+    field = field.strip()
+    return bool(_LIKE_NUMBER.fullmatch(field)) or field.lower() in MISSING_WORDS
+
+
+def _is_legend(rows: Sequence[Row], width: int) -> bool:
+    """Whether several comments describe each column above the header, as cBioPortal's do."""
+    marked = list(takewhile(lambda row: row and row[0].startswith("#"), rows))
+    words = any(not any(map(_is_number, row)) for row in rows[len(marked) :][:1])
+    return words and sum(len(row) == width for row in marked) > 1
+
+
+def _has_numbered_rows(rows: Sequence[Row], position: int) -> bool:
+    """Whether R's row names 1, 2, ... follow, so that a lone field is a header and no title."""
+    return [row[:1] for row in rows[position + 1 : position + 3]] == [["1"], ["2"]]
+
+
+def _has_text(row: Row) -> bool:
+    return any(map(str.strip, row))
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, map(str.strip, row)))

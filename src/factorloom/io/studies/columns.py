@@ -7,62 +7,12 @@ from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.numbers import BELOW, MISSING, WORDS
-from factorloom.io.studies.table import LoadedTable
-from factorloom.labels import MISSING_WORDS, NO_ANSWER, label_text
-
-_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-# A whole day, with or without a time: the parser would also take Mar-21 and 1.2.3 for dates.
-_DAY = (
-    r"^(?:(?P<iso>(?:1[89]|2[01])\d\d(?:[-/.]\d\d?[-/.]\d\d?|[01]\d[0-3]\d))"
-    r"|(?P<digits>\d\d?[-/. ]{1,2}\d\d?[-/. ]{1,2}\d\d(?:\d\d)?)"
-    rf"|(?P<named>(?:\d\d?\W*{_MONTH}\W*|{_MONTH}\W*\d\d?\W+)\d\d(?:\d\d)?))"
-    r"(?:[ t:](?P<time>\d\d?:\d\d.*))?$"
-)
-_REMEDY = "Say how with --date-format, as in %d/%m/%Y; if they only name batches, use --categorical"
-
-
-def as_dates(column: pd.Series, form: str | None = None) -> pd.Series | None:
-    """A column of labels as dates, or None unless most of them are written like dates."""
-    labels = pd.Series(column.dropna().unique(), dtype=object).astype(str)
-
-    def parse(text: pd.Series, form: str = "mixed") -> pd.Series:
-        return pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.tz_localize(None)
-
-    def refuse(wrong: pd.Series, problem: str) -> None:
-        if wrong.any():
-            label = labels[wrong.argmax()]
-            raise InputError(f"In the column {column.name!r}, {label!r} {problem}. {_REMEDY}.")
-
-    if not (form and (dates := parse(labels, form)).count() > len(labels) / 2):
-        if not labels[:100].str.lower().str.match(_DAY).mean() > 0.5:
-            return None
-        parts = labels.str.lower().str.extract(_DAY).astype(object)
-        kind = parts[["iso", "digits", "named"]].count().idxmax()
-        days, time = parts[kind], " " + parts["time"].fillna("").str.upper()
-        orders = [r"\1/\2/", r"\2/\1/"] if kind == "digits" else [r"\g<0>"]
-        readings = []
-        for order in orders:
-            text = days.str.replace(r"^(\d+)\D+(\d+)\D+", order, regex=True)
-            # The parser would take 25/03 for a day and a month without saying so.
-            readings.append(
-                parse(
-                    text.mask(text.str.match(r"(1[3-9]|[23]\d)/\d\d?/") & (kind == "digits")) + time
-                )
-            )
-        dates = max(readings, key=pd.Series.count)
-        if dates.count() < len(labels) / 2:
-            return None
-        if not any(own.hasnans for own in readings):
-            refuse(readings[0] != readings[-1], "could have the day or the month first")
-        if not days.str.contains(r"\d{4}").any():  # no sample was born or taken in the future
-            dates = dates.mask(dates > pd.Timestamp.now(), dates - pd.DateOffset(years=100))
-            refuse(dates.dt.year - dates.dt.year.min() > 50, "could be in either century")
-    refuse(dates.isna(), "is no date, or is written unlike the others")
-    return column.map(dates.set_axis(labels))
-
+from factorloom.io.numbers import BELOW, MISSING, WORDS, parse_numbers, read_numbers
+from factorloom.labels import NO_ANSWER, tidy_labels
 
 # Patterns are matched against `plain_name`s.
 STUDY_NAMES = ("study", "study_id", "batch", "batch_id", "cohort", "dataset", "site")
@@ -80,21 +30,55 @@ FEATURE_ID = re.compile(
 FEATURE_FACT = re.compile(
     r"chr|start|end|(gene_)?length|(entrez|ncbi)(_gene)?(_?id)?|gene_?id|m_?z|rt"
 )
-SAMPLE_FACT = re.compile(
-    r"(\w+_)?(id|event|status|outcome|fold|batch|stage|grade|days|months|years|survival|censored)"
+# What only samples have, so that such a column also tells which way round a table is.
+DESIGN = re.compile(
+    r"(\w+_)?(event|status|outcome|fold|batch|stage|grade|days|months|years|survival|censored)"
     r"|(os|pfs|dfs|rfs|dss|surv|survival|follow_?up|age|time_to|days_to)(_[a-z]\w*)?"
-    r"|(fu|event_|death_|recurrence_|relapse_)?time|sex|gender|dead|death|died|censor|case|y|target"
-    r"|response|label|class|group|condition|treatment|diagnosis|disease|plate|year|visit|index|row"
-    r"|total|sum|mean|average|replicate|(survey|sample|sampling)_weight|" + "|".join(STUDY_NAMES)
+    r"|(fu|event_|death_|recurrence_|relapse_)?time|sex|gender|dead|death|died|censor|case|y"
+    r"|response|label|group|condition|treatment|diagnosis|disease|plate|year|visit|replicate"
+    r"|(survey|sample|sampling)_weight|" + "|".join(STUDY_NAMES)
+)
+_DATE_NAME = re.compile(r"(\w+_)?(date|birthdate|dob)(_\w+)?")
+SAMPLE_FACT = re.compile(
+    rf"{DESIGN.pattern}|{_DATE_NAME.pattern}|(\w+_)?id|index|row|class|target|total|sum|mean|average"
 )
 _BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z]{2})(?=[A-Z])")
 _SLIPS = re.compile(r"\.$|\b0(?=\d/)")
-_MOST_CODES = 10
+MOST_CODES = 10  # by convention: stages, grades and scores seldom have more levels
+
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+# A whole day, with or without a time: the parser would also take Mar-21 and 1.2.3 for dates.
+_DAY = (
+    r"^(?:(?P<iso>(?:1[89]|2[01])\d\d(?:[-/.]\d\d?[-/.]\d\d?|[01]\d[0-3]\d))"
+    r"|(?P<digits>\d\d?[-/. ]{1,2}\d\d?[-/. ]{1,2}\d\d(?:\d\d)?)"
+    rf"|(?P<named>(?:\d\d?\W*{_MONTH}\W*|{_MONTH}\W*\d\d?\W+)\d\d(?:\d\d)?))"
+    r"(?:[ t:](?P<time>\d\d?:\d\d.*))?$"
+)
+# Excel counts days from this one. Numbers under 3000 are rather years, and 70000 is in 2091.
+_EXCEL_EPOCH = "1899-12-30"
+_SERIAL = r"([3-9]\d{3}|[1-6]\d{4})(\.\d+)?"
 
 
 def plain_name(name: str) -> str:
     """A name as it is compared: `Sample ID`, `sampleID` and `sample.id` are all `sample_id`."""
     return _BETWEEN_WORDS.sub("_", name).strip("_").lower()
+
+
+def matches(names: Iterable[str], pattern: re.Pattern[str]) -> np.ndarray:
+    """Which names the pattern matches in full. Arrow is ten times as fast as `re` at this."""
+    found = pc.match_substring_regex(text_array(names), f"^(?:{pattern.pattern})$")
+    return found.to_numpy(zero_copy_only=False, writable=True)
+
+
+def stems(labels: Iterable[str]) -> pd.Index:
+    """Labels without their numbering, which those of a series such as P1, P2 have in common."""
+    bare = pc.replace_substring_regex(pc.utf8_lower(text_array(labels)), r"\d+", "0")
+    return pd.Index(np.asarray(bare), dtype=object)
+
+
+def text_array(labels: Iterable[str | None]) -> pa.Array:
+    array = pa.array(labels, pa.large_string(), from_pandas=True)
+    return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
 def names_within(typed: Iterable[str]) -> set[str]:
@@ -131,17 +115,12 @@ def find_columns(wanted: str | Iterable[str], columns: Sequence[str], role: str)
     return list(dict.fromkeys(name for text in texts for name in meant(str(text))))
 
 
-def hold_labels(table: LoadedTable, or_limits: bool = True) -> np.ndarray:
-    """Which columns are mostly text, or a few repeated codes such as 1, 2 and 3a.
-
-    Any other column is meant as numbers, and text in it is a mistake to report.
-    """
-    kinds = table.kinds
-    words = ((kinds == WORDS) | ((kinds == BELOW) & (not or_limits))).sum(axis=0)
-    found = (words > 0) & (2 * words >= (kinds != MISSING).sum(axis=0))
-    for at in np.flatnonzero((words > 0) & ~found).tolist() if not table.is_turned else ():
-        found[at] = table.labels(at).nunique() <= min(_MOST_CODES, len(table) / 3)
-    return found
+def refuse_repeats(names: pd.Index, what: str, where: str) -> None:
+    if not names.is_unique:
+        raise InputError(
+            f"{where} repeats the {what} {name_some(names[names.duplicated()].unique())}. "
+            f"Give each {what} a name of its own, or remove the repeats."
+        )
 
 
 def typed(
@@ -149,32 +128,38 @@ def typed(
 ) -> pd.Series:
     """A frame's one column as numbers if it holds numbers or booleans, or as dates or labels."""
     column = text.iloc[:, 0]
-    words = column.str.lower()
-    absent = words.isna() | words.isin(MISSING_WORDS)
-    if words[~absent].isin(["true", "false"]).all():
-        return words.map({"true": 1.0, "false": 0.0}).astype(float)
-    if not outcome and (dates := as_dates(labels(column.mask(absent)), date_format)) is not None:
+    written = text_array(column)
+    kinds = read_numbers(written, None)[1]
+    absent = kinds == MISSING
+    lower = pc.utf8_lower(written)
+    if pc.is_in(lower, text_array(["true", "false"])).true_count == (~absent).sum():
+        is_true = np.asarray(pc.equal(lower, "true").fill_null(False))
+        return pd.Series(np.where(absent, np.nan, is_true), column.index, name=column.name)
+    if not outcome and (dates := _as_dates(column.mask(absent), date_format)) is not None:
         return dates
-    codes = column.str.fullmatch(r"0\d+").any() and column.nunique() <= _MOST_CODES
-    table = LoadedTable.from_frame(text, "The input")
-    if not codes and not hold_labels(table, or_limits=False)[0]:  # <40 is an age group
-        return pd.Series(table.to_numbers()[:, 0], column.index, name=column.name)
-    return labels(column.mask(absent) if outcome else column)
+    n_words = np.isin(kinds, (WORDS, BELOW)).sum()  # <40 is an age group
+    n_distinct = pc.count_distinct(written).as_py()
+    padded = n_distinct <= MOST_CODES and pc.match_substring_regex(written, r"^0\d+$").true_count
+    if padded or 2 * n_words >= (~absent).sum() or (n_words and are_codes(n_distinct, len(column))):
+        return _labels(column.mask(absent) if outcome else column)
+    rows = column.index
+    values = parse_numbers(
+        written, lambda at: f"The input, {rows.name or 'row'} {rows[at]}, column {column.name!r}"
+    )
+    return pd.Series(values, rows, float, column.name, copy=True)
 
 
-def labels(column: pd.Series) -> pd.Series:
-    """Text as pandas holds it by default, with NaN where it is missing."""
-    known = {own: label_text(own) for own in column.dropna().unique() if own not in NO_ANSWER}
-    text = column.astype(object).map(known).to_numpy(object)
-    return pd.Series(text, column.index, name=column.name)
+def are_codes(n_distinct: int, n_rows: int) -> bool:
+    """Whether a column with some text among its numbers repeats a few codes, as 1, 2 and 3a."""
+    return n_distinct <= min(MOST_CODES, n_rows / 3)
 
 
 def batches(column: pd.Series, date_format: str | None) -> pd.Series:
     """Labels, with dates as 2024-12-31, so that a workbook's match those of its CSV."""
-    column = labels(column)
+    column = _labels(column)
+    may_be_codes = matches(column.dropna().unique(), re.compile(r"\d{6,}")).any()  # as 20240131
     with suppress(InputError):
-        are_numbers = column.dropna().astype(str).str.isdecimal().any()
-        if not are_numbers and (dates := as_dates(column, date_format)) is not None:
+        if not may_be_codes and (dates := _as_dates(column, date_format)) is not None:
             return dates.astype(str).astype(object).where(column.notna())
     return column
 
@@ -201,9 +186,72 @@ def one_spelling(column: pd.Series, notes: list[str], warnings: list[str]) -> pd
     return column.replace(slips)
 
 
-def refuse_repeats(names: pd.Index, what: str, where: str) -> None:
-    if not names.is_unique:
+def _labels(column: pd.Series) -> pd.Series:
+    """Text as pandas holds it by default, with NaN where it is missing."""
+    coded = text_array(column).dictionary_encode()
+    known = tidy_labels(coded.dictionary).to_pylist()
+    known = np.array(
+        [*(np.nan if label in NO_ANSWER else label for label in known), np.nan], object
+    )
+    return pd.Series(known[coded.indices.fill_null(-1)], column.index, name=column.name)
+
+
+def _as_dates(column: pd.Series, form: str | None) -> pd.Series | None:
+    """A column of text as dates, or None unless most of it is written like dates."""
+    distinct = column.dropna().unique()
+    first = _without_serials(distinct[:100], str(column.name))
+    has_form = form is not None and 2 * _parse(first, form).count() > len(first)
+    if not (has_form or first.str.lower().str.match(_DAY).mean() > 0.5):
+        return None
+    text = _without_serials(distinct, str(column.name))
+    dates = _parse(text, form) if has_form else _parse_as_written(text)
+    if 2 * dates.count() < len(text):
+        return None
+    _refuse_date(text[dates.isna()], "is no date, or is written unlike the others")
+    return column.astype(object).map(dates.set_axis(list(distinct)))
+
+
+def _without_serials(labels: Iterable[str], name: str) -> pd.Series:
+    """Dates in place of Excel's numbers for them. Only a column's name tells those from others."""
+    text = pd.Series(list(labels), dtype=object, name=name)
+    if _DATE_NAME.fullmatch(plain_name(name)):
+        is_serial = matches(text, re.compile(_SERIAL))
+        days = pd.to_datetime(text[is_serial].astype(float), unit="D", origin=_EXCEL_EPOCH)
+        text[is_serial] = days.dt.round("s").astype(str).astype(object)
+    return text
+
+
+def _parse_as_written(text: pd.Series) -> pd.Series:
+    """Dates in the form that most of them have. Those in another form are missing."""
+    parts = text.str.lower().str.extract(_DAY).astype(object)
+    kind = parts[["iso", "digits", "named"]].count().idxmax()
+    days, time = parts[kind], " " + parts["time"].fillna("").str.upper()
+    if kind == "digits":
+        readings = []
+        for order in (r"\1/\2/", r"\2/\1/"):
+            month_first = days.str.replace(r"^(\d+)\D+(\d+)\D+", order, regex=True)
+            # The parser would take 25/03 for a day and a month without saying so.
+            no_month = month_first.str.match(r"(1[3-9]|[23]\d)/", na=True)
+            readings.append(_parse(month_first.mask(no_month) + time))
+        if not any(own.hasnans for own in readings):
+            _refuse_date(text[readings[0] != readings[1]], "could have the day or the month first")
+        dates = max(readings, key=pd.Series.count)
+    else:
+        dates = _parse(days + time)
+    if 2 * dates.count() >= len(text) and not days.str.contains(r"\d{4}").any():
+        # No sample was born or taken in the future.
+        dates = dates.mask(dates > pd.Timestamp.now(), dates - pd.DateOffset(years=100))
+        _refuse_date(text[dates.dt.year - dates.dt.year.min() > 50], "could be in either century")
+    return dates
+
+
+def _parse(text: pd.Series, form: str | None = "mixed") -> pd.Series:
+    return pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.tz_localize(None)
+
+
+def _refuse_date(wrong: pd.Series, problem: str) -> None:
+    if len(wrong):
         raise InputError(
-            f"{where} repeats the {what} {name_some(names[names.duplicated()].unique())}. "
-            f"Give each {what} a name of its own, or remove the repeats."
+            f"In the column {wrong.name!r}, {wrong.iloc[0]!r} {problem}. Say how with "
+            "--date-format, as in %d/%m/%Y; if they only name batches, use --categorical."
         )

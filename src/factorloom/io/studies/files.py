@@ -1,251 +1,122 @@
-"""What a study's path or object holds, as a plain table."""
+"""A study's path or object as a table in memory, and the options with which it is read.
 
-import math
+Its columns are bare Arrow arrays, since pandas spends seconds on handling 20,000 of them.
+"""
+
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.studies import columns
-from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
-from factorloom.io.studies.ids import Ids, find_id_column, stems
-from factorloom.io.studies.table import Cells, LoadedTable, Reading, StudyFile, check_size
-from factorloom.io.studies.tools import STAR_COLUMNS, SUMMARY_ROWS, TOOLS, Tool
-from factorloom.io.tables import ParquetTable, Table, open_table, open_tables
+from factorloom.io import numbers, tables
+from factorloom.io.numbers import MISSING, NUMBER, WORDS, DecimalMark
+from factorloom.io.studies.columns import FEATURE_ID, SAMPLE_ID, plain_name, stems
+from factorloom.io.tables import Table
+from factorloom.labels import tidy_text
 
-_WIDEST = 30  # of a long table, or a sample's file, that no tool or option describes
-_LONG = "--long SAMPLE,FEATURE,VALUE"
+if TYPE_CHECKING:
+    from anndata import AnnData
 
+Source: TypeAlias = "str | PathLike[str] | pd.DataFrame | AnnData"
+Orientation = Literal["auto", "rows", "columns"]
+Picked = slice | Sequence[int] | np.ndarray  # positions, or a mask
 
-def reshape(file: StudyFile, reading: Reading) -> StudyFile:
-    if file.features_in != "auto" or (reading.features_in == "columns" and not reading.long):
-        return file
-    if reading.long:
-        if len(roles := find_columns(reading.long, file.table.names, "--long")) != 3:
-            raise InputError(f"Name three columns, as in {_LONG}.")
-        return _widen(file, roles, reading)
-    if (tool := _recognise(file, reading)) is None:
-        found = _long_columns(file.table, reading) if reading.features_in == "auto" else None
-        return _widen(file, found, reading) if found else file
-    table, dropped = file.table, _match(file.table, file.ids_at or 0, SUMMARY_ROWS)
-    for at, name in enumerate(table.names):
-        if pattern := tool.drop.get(name) or tool.drop.get(name.replace(".", " ")):
-            dropped = dropped | _match(table, at, pattern)
-    reading.notes.append(f"{file.name} was read as {tool.name} writes it.")
-    if dropped.any():
-        gone = name_some(table.labels(file.ids_at or 0)[dropped].unique())
-        reading.notes.append(
-            f"Rows of decoys, contaminants, controls or totals were dropped: {gone}."
-        )
-    file.table, file.tool = table.blanked(tool.missing).take(~dropped), tool
-    value = tool.value and find_columns([reading.values or tool.value], table.names, "--values")[0]
-    if tool.sample:
-        return _widen(file, [tool.sample, table.names[file.ids_at or 0], value], reading)
-    if value:
-        file.usual_samples = np.isin(table.names, value)
-    return replace(file, features_in="rows")
-
-
-def _match(table: LoadedTable, at: int, pattern: str) -> np.ndarray:
-    return table.labels(at).str.match(f"(?:{pattern})").fillna(False).to_numpy(bool)
-
-
-def _recognise(file: StudyFile, reading: Reading) -> Tool | None:
-    """The tool that wrote the table. Marks the columns of its features and its samples."""
-    names = pd.Index(file.table.names, dtype=object)
-    pointed = names.str.replace("[ /]", ".", regex=True).tolist()  # as R writes them
-    word = re.escape(reading.values or "")
-    for tool in TOOLS:
-        if set(has := re.sub("[ /]", ".", tool.has).split("|")).issubset(pointed):
-            asked = [rf"{word}\W.+|.+\W{word}"] if word and not tool.value else tool.samples
-            masks = (
-                names.str.fullmatch(f"(?!(?:{tool.has}|{tool.others})$)(?:{p})") for p in asked
-            )
-            if (usual := next(filter(np.any, masks), None)) is not None:
-                file.ids_at, file.usual_samples = pointed.index(has[0]), usual
-                return tool
-    return Tool("HTSeq", "") if _match(file.table, 0, SUMMARY_ROWS).any() else None
-
-
-def _long_columns(table: LoadedTable, reading: Reading) -> list[str] | None:
-    """The samples, features and values, if only a pair of labels tells the rows apart."""
-    if not 3 <= table.width <= _WIDEST:
-        return None
-    sizes, numbers = {}, []
-    for at, (name, share) in enumerate(zip(table.names, table.share_of_numbers(), strict=True)):
-        if share <= 0.5 or (name and columns.SAMPLE_ID.fullmatch(plain_name(name))):
-            sizes[name] = table.labels(at).nunique()
-        elif name and share > 0.5:
-            numbers.append(name)
-    labels = sorted((name for name in sizes if sizes[name] > 1), key=lambda name: -sizes[name])
-    samples = [name for name in labels if columns.SAMPLE_ID.fullmatch(plain_name(name))]
-    features = [name for name in labels if columns.FEATURE_ID.fullmatch(plain_name(name))]
-    repeated = len(labels) > 1 and sizes[labels[0]] <= 0.7 * len(table)
-    crossed = math.prod(sizes[name] for name in labels) >= len(table)
-    if not (repeated and crossed and 1 <= len(numbers) <= (10 if features else 3)):
-        return None
-    if len(others := [name for name in labels if name not in (*samples, *features)]) == 1:
-        samples, features = samples or others, features or others
-    values = [
-        n for n in numbers if plain_name(n) == plain_name(reading.values or "value")
-    ] or numbers
-    if not (samples and features and len(values) == 1):
-        raise InputError(
-            f"{table.source} looks like a long table, with a row for each value. Name its columns "
-            f"with {_LONG}; it has {name_some(table.names, _WIDEST)}. If each row is a sample, "
-            "add --features-in columns."
-        )
-    return [samples[0], features[0], values[0]]
-
-
-def _widen(file: StudyFile, roles: list[str], reading: Reading) -> StudyFile:
-    """A row for each sample. Columns that are constant within samples describe them."""
-    table, place = file.table, {name: at for at, name in enumerate(file.table.names)}
-
-    def text(name: str) -> pd.Series:
-        return table.labels(place[name]).astype("string[pyarrow]")
-
-    if (blank := (text(roles[0]).isna() | text(roles[1]).isna()).to_numpy()).all():
-        raise InputError(f"{file.name} has no row with both {name_some(roles[:2])}.")
-    if blank.any():
-        reading.notes.append(f"Rows without a sample or a feature were dropped: {blank.sum():,}.")
-        table = table.take(~blank)
-    ids, names, written = map(text, roles)
-    if detail := file.tool.detail:
-        several = text(detail).groupby(names).transform("nunique") > 1
-        names = names.mask(several, names + "_" + text(detail))
-    has_views = False
-    if "view" in place and "view" not in roles:
-        views = columns.one_spelling(text("view").fillna(""), reading.notes, reading.warnings)
-        names = views + ":" + names if (has_views := views.nunique() > 1) else names
-    (down, samples), (across, features) = ids.factorize(), names.factorize()
-    check_size(len(samples), len(features), file.name)
-    cell, codes = np.full((len(features), len(samples)), -1), written.factorize()[0]
-    cell[across, down] = np.arange(len(table))
-    if (differs := codes != codes[cell[across, down]]).any():
-        raise InputError(
-            f"{file.name} has several values for the sample {ids[differs].iloc[0]!r} and the "
-            f"feature {names[differs].iloc[0]!r}. Keep one, or name other columns with {_LONG}."
-        )
-    first = np.unique(down, return_index=True)[1]
-    others = ((n, text(n).factorize()[0]) for n in place if n not in roles and n not in features)
-    facts = [name for name, own in others if (own == own[first][down]).all()]
-    arrays = [table.take(first).column(place[name]) for name in facts]
-    values = table.column(place[roles[2]])
-    arrays += [values.take(pa.array(rows, mask=rows < 0)) for rows in cell]
-    index = pd.Index(samples.tolist(), name=roles[0])
-    wide = LoadedTable.of(file.name, Cells([*facts, *features], arrays, index, table.cells.mark))
-    reading.notes.append(
-        f"{file.name} is long: its samples, features and values are {name_some(roles)}."
-    )
-    return StudyFile(wide, "columns", index, tool=file.tool, facts=facts, has_views=has_views)
-
-
-def gather_samples(files: dict[str, StudyFile], reading: Reading) -> dict[str, StudyFile]:
-    """One table from files that each hold one sample's value of much the same features."""
-    every, samples = list(files.values()), []
-    for file in every:
-        if (own := _one_sample(file, reading)) is None:
-            return files
-        samples.append(own)
-    alike = len(samples) > 1 and samples[0].index.isin(samples[1].index).mean() > 0.5
-    if not (alike or all(file.features_in == "rows" for file in every)):
-        return files
-    if not all(own.index.equals(samples[0].index) for own in samples):
-        for file, own in zip(every, samples, strict=True):
-            refuse_repeats(own.index, "feature", file.name)
-    joined = pd.concat(samples, axis=1)
-    if every[0].tool.value or every[0].lacks_header or not joined.columns.is_unique:
-        joined.columns = list(files)
-    reading.notes.append(
-        f"Each file is one sample, with its values in {name_some({own.name for own in samples})}."
-    )
-    table = LoadedTable.from_frame(joined.rename_axis("feature").reset_index(), "The joined table")
-    table = replace(table, cells=replace(table.cells, rows=joined.index))
-    return {"samples": StudyFile(table, "rows", ids_at=0, tool=every[0].tool)}
-
-
-def _one_sample(file: StudyFile, reading: Reading) -> pd.Series | None:
-    """The file's one column of values by feature, if that is what it holds."""
-    table, at = file.table, file.ids_at or 0
-    if (
-        "columns" in (file.features_in, reading.features_in)
-        or reading.views
-        or table.width > _WIDEST
-    ):
-        return None
-    is_value = (table.share_of_numbers() > 0.5) & (np.arange(table.width) != at)
-    is_value &= [not columns.FEATURE_FACT.fullmatch(plain_name(name)) for name in table.names]
-    if file.usual_samples is not None:
-        is_value &= file.usual_samples
-    elif reading.values:
-        is_value = np.isin(table.names, find_columns([reading.values], table.names, "--values"))
-    if is_value.sum() != 1 or columns.NAMES_SAMPLES.fullmatch(plain_name(table.names[at])):
-        return None
-    return table.select(is_value).to_text().iloc[:, 0].set_axis(pd.Index(table.labels(at)))
-
-
-MOST_BYTES = 16_000_000_000
 ANNDATA_SUFFIXES = (".h5ad", ".zarr")
-_AROUND_A_NAME = re.compile(
-    r"(?i)^.*\.(xls\w?|ods)#"
-    r"|(\.(csv|tsv|txt|tab|gct|sf|parquet|xls\w?|ods|h5ad|zarr|gz|bz2|xz|zst|zip))+$"
-)
+# 8 GB as floats, and twice that as text: what a large workstation holds beside the fit.
+MOST_VALUES = 1_000_000_000
+MOST_BYTES = 16_000_000_000
+_VALUES_AT_A_TIME = 1 << 18  # a few megabytes, which stay in the cache
+_STAR_COLUMNS = ("gene_id", "unstranded", "stranded_first", "stranded_second")
 
 
-def load_studies(sources: Any, reading: Reading) -> dict[str, StudyFile]:
-    """Each table under its study's name."""
-    named, loaded = _name_sources(sources), {}
-    for name, source in named.items():
-        found = [reshape(file, reading) for file in _load(source, reading)]
-        if len(found) == 1:
-            loaded[name] = found[0]
-            continue
-        _check_sheets([file.table for file in found])
-        for file in found:
-            loaded[f"{name}/" * (len(named) > 1) + _AROUND_A_NAME.sub("", file.name)] = file
-    return gather_samples(loaded, reading)
+@dataclass
+class Reading:
+    """The options of `read_studies` as they were typed, and what there is to say so far."""
+
+    facts: list[str]  # the columns that have a role
+    features: list[str]
+    exclude: list[str]
+    id_column: str | None
+    features_in: Orientation
+    long: list[str]
+    values: str | None
+    duplicates: str | None
+    missing: list[str]
+    views: bool | None
+    drop_incomplete: bool
+    layer: str | None
+    encoding: str | None
+    delimiter: str
+    decimal: Literal[",", "."] | None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def missing_anywhere(self) -> list[str]:
+        """Zero can be a missing value of a feature, but is a real one of sex or an event."""
+        return [word for word in self.missing if word != "0"]
 
 
-def load_sheet(source: Any, reading: Reading) -> LoadedTable:
-    if isinstance(source, pd.DataFrame):
-        return _from_frame(source, "The sample sheet", reading)
-    if not isinstance(source, str | PathLike) or Path(source).suffix.lower() in ANNDATA_SUFFIXES:
-        raise InputError("The sample sheet must be a table: a file or a DataFrame.")
-    return _read(open_table(source, reading.encoding), reading)
+@dataclass
+class StudyFile:
+    """A table, and what is known of it. In the end its rows are its `samples`."""
+
+    table: "LoadedTable"
+    features_in: Orientation = "auto"
+    samples: pd.Index | None = None
+    matrix: pd.DataFrame | None = None  # an AnnData's features, beside its table of facts
+    ids_at: int | None = None  # the column that names the rows
+    unused: Sequence[str] = ()  # the columns that a turned table lost
+
+    # What its format says.
+    lacks_header: bool = False
+    usual_samples: np.ndarray | None = None  # the columns that hold samples
+    facts: Sequence[str] = ()  # the names that are no features
+    has_views: bool = False
+    zero_is_missing: bool = False
+    estimates_counts: bool = False
+
+    # What the sample sheet says.
+    listed: np.ndarray | None = None  # each sample's row in the sheet, or -1
+    lacks_listed: bool = False  # whether the sheet has further samples
+    sheet_column: int = 0  # where the sheet has these samples' ids
+
+    @property
+    def name(self) -> str:
+        return self.table.source
+
+    @property
+    def columns(self) -> list[str]:
+        return self.table.names + ([] if self.matrix is None else self.matrix.columns.tolist())
+
+    def rename(self, names: list[str]) -> None:
+        self.table = replace(self.table, names=names[: self.table.width])
+        if self.matrix is not None:
+            self.matrix.columns = pd.Index(names[self.table.width :], dtype=str)
+
+    def rows_in_sheet(self, samples: pd.Index) -> np.ndarray | None:
+        if self.listed is None or self.samples is None:
+            return None
+        return self.listed[self.samples.get_indexer(samples)]
+
+    def no_header(self) -> InputError:
+        return InputError(
+            f"{self.name} has no header: it starts with {name_some(self.table.names, 3)}. Add a "
+            "row of column names. If these are names, put a column called gene or sample first."
+        )
 
 
-def _name_sources(sources: Any) -> dict[str, Any]:
-    """Each source under the shortest part of its path that tells them apart."""
-    if isinstance(sources, Mapping):
-        named = {str(name): source for name, source in sources.items()}
-    else:
-        if isinstance(sources, str) or not isinstance(sources, Sequence):
-            sources = [sources]
-        paths = [
-            Path(source if isinstance(source, str | PathLike) else f"study_{number}").resolve()
-            for number, source in enumerate(sources, 1)
-        ]
-        refuse_repeats(pd.Index(paths), "file", "The list of tables")
-        # salmon and kallisto name the folder after the sample.
-        own = [p.parent if p.name in ("quant.sf", "abundance.tsv") else p for p in paths]
-        bare, folders = [_AROUND_A_NAME.sub("", p.name) for p in own], [p.parent.name for p in own]
-        options: list[list] = [bare, folders, [p.name for p in paths], paths]
-        names = next(names for names in options if len(set(names)) == len(paths))
-        named = dict(zip(map(str, names), sources, strict=True))
-    if not named:
-        raise InputError("No table was given.")
-    return named
-
-
-def _load(source: Any, reading: Reading) -> list[StudyFile]:
+def load(source: Source, reading: Reading) -> list[StudyFile]:
+    """The source's table, or those of a workbook's sheets."""
     if hasattr(type(source), "obs_names"):
         return [_from_anndata(source, reading, "The AnnData")]
     if isinstance(source, pd.DataFrame):
@@ -261,78 +132,73 @@ def _load(source: Any, reading: Reading) -> list[StudyFile]:
         raise InputError(f"--layer is for AnnData, and {path.name} is a plain table.")
     if path.is_file() and path.stat().st_size > MOST_BYTES:
         raise InputError(f"{path.name} is larger than the limit of {MOST_BYTES / 1e9:g} GB.")
-    tables = open_tables(path, reading.encoding, reading.delimiter)
-    return [_from_file(table, reading) for table in tables]
+    opened = tables.open_tables(path, reading.encoding, reading.delimiter)
+    return [_from_file(table, reading) for table in opened]
+
+
+def load_sheet(source: Source, reading: Reading) -> "LoadedTable":
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(source, "The sample sheet", reading)
+    if not isinstance(source, str | PathLike) or Path(source).suffix.lower() in ANNDATA_SUFFIXES:
+        raise InputError("The sample sheet must be a table: a file or a DataFrame.")
+    return _read(tables.open_table(source, reading.encoding), reading)
+
+
+def check_size(n_samples: int, n_features: int, name: str) -> None:
+    if n_samples * n_features > MOST_VALUES:
+        raise InputError(
+            f"{name} has {n_samples:,} by {n_features:,} values, and the limit is {MOST_VALUES:,}. "
+            "Keep the most variable features, or sum single cells to samples."
+        )
 
 
 def _from_file(table: Table, reading: Reading) -> StudyFile:
-    if isinstance(table, ParquetTable):
+    if isinstance(table, tables.ParquetTable):
         check_size(table.expected_rows or 0, len(table.names), table.name)
-    if table.names[0] == "N_unmapped":
-        return StudyFile(_read(table.without_header(STAR_COLUMNS), reading))
-    file = StudyFile(read := _read(table, reading))
+    if table.names[0] == "N_unmapped":  # STAR leaves out the header
+        return StudyFile(_read(table.without_header(_STAR_COLUMNS), reading))
+    loaded = _read(table, reading)
     above = [[field for field in row if field] for row in table.preamble]
     if len(above) == 2 and above[0] in (["#1.2"], ["#1.3"]) and "".join(above[1]).isdecimal():
-        # GCT counts its features and samples, which stand last.
-        n_features, n_samples = map(int, [*above[1], "0"][:2])
-        file.features_in, file.ids_at = "rows", 0
-        file.usual_samples = np.arange(read.width)[::-1] < n_samples
-        file.facts = tuple(read.labels(0).iloc[: max(len(read) - n_features, 0)].dropna())
-    elif table.lacks_header and not _names_by_number(read):
-        if read.width == 2 or read.labels(0).str.startswith("__").any():  # as HTSeq writes
-            numbered = table.without_header(["", *map(str, range(1, read.width))])
-            return StudyFile(_read(numbered, reading), lacks_header=read.width == 2)
-        file.lacks_header = True
-    return file
+        return _as_gct(loaded, *map(int, above[1][:2]))
+    if not table.lacks_header or _names_by_number(loaded):
+        return StudyFile(loaded)
+    if loaded.width == 2 or loaded.labels(0).str.startswith("__").any():  # as HTSeq writes
+        numbered = table.without_header(["", *map(str, range(1, loaded.width))])
+        return StudyFile(_read(numbered, reading), lacks_header=loaded.width == 2)
+    return StudyFile(loaded, lacks_header=True)
 
 
-def _names_by_number(table: LoadedTable) -> bool:
+def _as_gct(table: "LoadedTable", n_features: int, n_samples: int = 0) -> StudyFile:
+    """GCT counts its features and its samples, and both stand after what describes them."""
+    samples = np.arange(table.width) >= table.width - n_samples
+    facts = table.labels(0).iloc[: max(len(table) - n_features, 0)].dropna().tolist()
+    return StudyFile(table, "rows", ids_at=0, usual_samples=samples, facts=facts)
+
+
+def _names_by_number(table: "LoadedTable") -> bool:
     """Whether a header's numbers are names: masses come in order, and ids are whole."""
-    header = pd.to_numeric(pd.Series(table.names[1:20]), errors="coerce").dropna()
     corner, top = table.names[0], table.take(slice(20))
-    if any(
-        named.fullmatch(plain_name(corner)) for named in (columns.FEATURE_ID, columns.SAMPLE_ID)
-    ):
+    if FEATURE_ID.fullmatch(plain_name(corner)) or SAMPLE_ID.fullmatch(plain_name(corner)):
         return True
     if re.match(r"\D+\d", corner) and stems([corner])[0] in stems(top.labels(0).dropna()):
         return False
+    header = pd.to_numeric(pd.Series(table.names[1:20]), errors="coerce").dropna()
     in_order = len(header) > 2 and abs(np.sign(header.diff()).sum()) == len(header) - 1
-    return in_order or (
-        (header % 1 == 0).all() and np.mean(top.values > np.floor(top.values)) > 0.5
-    )
+    above_fractions = np.mean(top.values > np.floor(top.values)) > 0.5
+    return in_order or ((header % 1 == 0).all() and above_fractions)
 
 
-def _read(table: Table, reading: Reading) -> LoadedTable:
+def _read(table: Table, reading: Reading) -> "LoadedTable":
     if table.encoding:
         table.decimal_mark = table.decimal_mark or reading.decimal
-        if table.encoding.startswith("cp") and reading.encoding is None:
-            reading.notes.append(f"{table.name} was read as {table.encoding}; see --encoding.")
-    return LoadedTable.read(table).blanked(reading.missing_anywhere)
+    loaded = LoadedTable.read(table)
+    if reading.encoding is None and (table.encoding or "").startswith("cp"):
+        reading.notes.append(f"{table.name} was read as {table.encoding}; see --encoding.")
+    return loaded.blanked(reading.missing_anywhere)
 
 
-def _check_sheets(sheets: list[LoadedTable]) -> None:
-    """Sheets are studies if they have much the same columns, and name different samples.
-
-    Otherwise they may as well be a table and its sample sheet, or raw and normalised values.
-    """
-    ids = []
-    for sheet in sheets:
-        at = find_id_column(sheet)
-        name = "" if at is None else plain_name(sheet.names[at])
-        alike = Ids(sheet.names).likeness(Ids(sheets[0].names)) > 0.5
-        if at is not None and name and columns.SAMPLE_ID.fullmatch(name) and alike:
-            ids.append(sheet.labels(at))
-    if len(ids) == len(sheets) and pd.concat(ids).dropna().is_unique:
-        return
-    book, names = sheets[0].source.partition("#")[0], [sheet.source for sheet in sheets]
-    raise InputError(
-        f"{book} has tables in the sheets {name_some(name.partition('#')[2] for name in names)}. "
-        f"Name the one to use, as in {names[0]!r}, or one for each study or assay, as in "
-        f"{names[0]!r} {names[1]!r}. A sample sheet is named in the same way, after --samples."
-    )
-
-
-def _from_frame(frame: pd.DataFrame, name: str, reading: Reading) -> LoadedTable:
+def _from_frame(frame: pd.DataFrame, name: str, reading: Reading) -> "LoadedTable":
     """An index other than the default one is a column, as row names in a file are."""
     if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
         frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
@@ -341,7 +207,7 @@ def _from_frame(frame: pd.DataFrame, name: str, reading: Reading) -> LoadedTable
     return LoadedTable.from_frame(frame, name).blanked(reading.missing_anywhere)
 
 
-def _read_anndata(path: Path) -> Any:
+def _read_anndata(path: Path) -> "AnnData":
     try:
         import anndata
     except ImportError:
@@ -354,7 +220,7 @@ def _read_anndata(path: Path) -> Any:
         raise InputError(f"{path.name} cannot be read as AnnData: {error}") from error
 
 
-def _from_anndata(data: Any, reading: Reading, name: str) -> StudyFile:
+def _from_anndata(data: "AnnData", reading: Reading, name: str) -> StudyFile:
     layer = reading.layer
     values = data.X if layer is None else data.layers.get(layer)
     if values is None:
@@ -372,3 +238,201 @@ def _from_anndata(data: Any, reading: Reading, name: str) -> StudyFile:
     matrix = pd.DataFrame(dense, columns=data.var_names.map(str), copy=False)
     facts = _from_frame(obs.reset_index(drop=True), name, reading)
     return StudyFile(facts, "columns", data.obs_names.map(str), matrix)
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """Columns as they were written. `rows` are what messages call each row, such as its line."""
+
+    names: list[str]
+    columns: list[pa.Array]
+    rows: pd.Index
+    mark: DecimalMark = None
+
+    @cached_property
+    def parsed(self) -> tuple[np.ndarray, np.ndarray]:
+        """`read_numbers`, columns by rows. Columns of a type go together, as calls are slow."""
+        shape = len(self.columns), len(self.rows)
+        values, kinds = np.empty(shape), np.empty(shape, np.uint8)
+        by_type: dict[pa.DataType, list[int]] = {}
+        for at, column in enumerate(self.columns):
+            by_type.setdefault(column.type, []).append(at)
+        size = max(1, _VALUES_AT_A_TIME // max(shape[1], 1))
+        for alike in by_type.values():
+            for group in (alike[at : at + size] for at in range(0, len(alike), size)):
+                joined = pa.concat_arrays([self.columns[at] for at in group])
+                read = numbers.read_numbers(joined, self.mark)
+                values[group], kinds[group] = (each.reshape(len(group), -1) for each in read)
+        return values, kinds
+
+
+@dataclass(frozen=True)
+class LoadedTable:
+    """A view of the `cells` at the positions `down` and `across`, so that they are parsed once.
+
+    Row names are a column named "".
+    """
+
+    source: str
+    names: list[str]
+    cells: _Cells
+    down: np.ndarray
+    across: np.ndarray
+    is_turned: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        source: str,
+        names: list[str],
+        columns: list[pa.Array],
+        rows: pd.Index,
+        mark: DecimalMark,
+    ) -> "LoadedTable":
+        cells = _Cells(names, columns, rows, mark)
+        return cls(source, names, cells, np.arange(len(rows)), np.arange(len(names)))
+
+    @classmethod
+    def read(cls, table: Table) -> "LoadedTable":
+        """All rows of a file, without the columns that have neither a name nor a value."""
+        batches = list(table.batches(range(len(table.names))))
+        lines = np.concatenate([np.arange(0), *(rows.numbers for rows in batches)])
+        if not len(lines):
+            raise InputError(f"{table.name} has a header but no rows.")
+        with tables.reading(table.name):
+            columns = list(map(_whole, zip(*(rows.columns for rows in batches), strict=True)))
+        rows = pd.Index(lines, name=table.row_word)
+        read = cls.of(table.name, table.names, columns, rows, table.decimal_mark)
+        return read.select([at for at, n in enumerate(read.names) if n or read.labels(at).count()])
+
+    @classmethod
+    def from_frame(cls, frame: pd.DataFrame, source: str) -> "LoadedTable":
+        """A DataFrame's columns. Its index names the rows in messages."""
+        codes, kinds = pd.factorize(frame.dtypes)
+        blocks = [_arrays(frame.loc[:, codes == code]) for code in range(len(kinds))]
+        columns = [next(blocks[code]) for code in codes]
+        return cls.of(source, list(map(str, frame.columns)), columns, frame.index, None)
+
+    def __len__(self) -> int:
+        return len(self.down)
+
+    @property
+    def width(self) -> int:
+        return len(self.names)
+
+    @property
+    def rows(self) -> pd.Index:
+        return (pd.Index(self.cells.names) if self.is_turned else self.cells.rows)[self.down]
+
+    @cached_property
+    def kinds(self) -> np.ndarray:
+        return self._block(self.cells.parsed[1])
+
+    @property
+    def values(self) -> np.ndarray:
+        return self._block(self.cells.parsed[0])
+
+    def select(self, which: Picked) -> "LoadedTable":
+        """The columns that these positions, or this mask, pick."""
+        names = [self.names[at] for at in np.arange(self.width)[which].tolist()]
+        return replace(self, names=names, across=self.across[which])
+
+    def without(self, position: int) -> "LoadedTable":
+        return self.select(np.arange(self.width) != position)
+
+    def take(self, which: Picked) -> "LoadedTable":
+        return replace(self, down=self.down[which])
+
+    def turned(self, names: Sequence[str]) -> "LoadedTable":
+        return replace(self, names=list(names), down=self.across, across=self.down, is_turned=True)
+
+    def blanked(self, words: Sequence[str]) -> "LoadedTable":
+        """With nothing in place of these words."""
+        if not words:
+            return self
+        marks, columns = pa.array(words, pa.string()), []
+        for own in self.cells.columns:
+            found = pc.is_in(pc.utf8_trim_whitespace(own.cast(pa.string())), marks)
+            columns.append(pc.if_else(found, None, own))
+        return replace(self, cells=replace(self.cells, columns=columns))
+
+    def column(self, position: int) -> pa.Array:
+        """As it was written, in a table that is not turned."""
+        return self.cells.columns[self.across[position]].take(self.down)
+
+    def labels(self, position: int) -> pd.Series:
+        """A column as tidy text, missing where it is empty."""
+        text = pd.arrays.ArrowExtensionArray(next(self.select([position])._text()))
+        return pd.Series(text, self.rows, name=self.names[position])
+
+    def to_text(self) -> pd.DataFrame:
+        """Every column's labels, written plainly in the columns that hold numbers."""
+        columns = list(self._text())
+        if mark := self.cells.mark:
+            for at in np.flatnonzero(self.kinds.max(axis=0, initial=0) <= NUMBER):
+                columns[at] = numbers.written_plainly(columns[at], mark)
+        arrays = dict(enumerate(map(pd.arrays.ArrowExtensionArray, columns)))
+        return pd.DataFrame(arrays, self.rows).set_axis(pd.Index(self.names, dtype=str), axis=1)
+
+    def to_numbers(self, most: int = NUMBER) -> np.ndarray:
+        """The values. An error says where one stands whose kind is beyond `most`."""
+        if self.kinds.max(initial=0) <= most:
+            return self.values
+        across, down = divmod(int((most < self.kinds.T).argmax()), len(self))
+        at, row = self._as_written(self.across[across], self.down[down])
+        cells = self.cells
+        fault = numbers.fault(cells.columns[at][row].as_py(), self.kinds[down, across], cells.mark)
+        place = f"{cells.rows.name or 'row'} {cells.rows[row]}, column {cells.names[at]!r}"
+        raise InputError(f"{self.source}, {place}: {fault}")
+
+    def share_of_numbers(self) -> np.ndarray:
+        """For each column, the share of its values that are numbers; NaN where all are missing."""
+        kinds = self.kinds
+        present = (kinds != MISSING).sum(axis=0)
+        return 1 - (kinds == WORDS).sum(axis=0) / np.where(present, present, np.nan)
+
+    def _as_written(self, across: np.ndarray, down: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The columns and rows among the `cells`."""
+        return (down, across) if self.is_turned else (across, down)
+
+    def _block(self, parsed: np.ndarray) -> np.ndarray:
+        columns, rows = self._as_written(self.across, self.down)
+        every_row = np.array_equal(rows, np.arange(parsed.shape[1]))
+        block = parsed[columns] if every_row else parsed[np.ix_(columns, rows)]
+        return block if self.is_turned else block.T
+
+    def _text(self) -> Iterator[pa.Array]:
+        columns, rows = self._as_written(self.across, self.down)
+        if not len(self.down) * self.width:
+            return (pa.array([], pa.large_string()) for _ in self.names)
+        picked = pa.array(rows)
+        parts = [self.cells.columns[at].take(picked).cast(pa.large_string()) for at in columns]
+        text = tidy_text(pa.concat_arrays(parts))
+        text = pc.if_else(pc.equal(text, ""), None, text)
+        if self.is_turned:
+            text = text.take(np.arange(len(text)).reshape(len(self), -1).T.ravel())
+        return (text.slice(at * len(self), len(self)) for at in range(self.width))
+
+
+def _arrays(frame: pd.DataFrame) -> Iterator[pa.Array]:
+    """The columns of a frame of one dtype. Plain numbers need no Series made of each."""
+    kind = frame.dtypes.iloc[0]
+    if isinstance(kind, np.dtype) and kind.kind in "iuf":
+        yield from (pa.array(values, from_pandas=True) for values in frame.to_numpy().T)
+        return
+    for _, column in frame.items():
+        array = pa.array(column.astype("string") if kind.kind == "O" else column)
+        yield _whole([array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array])
+
+
+def _whole(chunks: Sequence[pa.Array]) -> pa.Array:
+    """One column, of numbers or else of text."""
+    column = chunks[0] if len(chunks) == 1 else pa.concat_arrays(chunks)
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    kind = column.type
+    if pa.types.is_string(kind) or pa.types.is_floating(kind) or pa.types.is_integer(kind):
+        return column
+    if pa.types.is_nested(kind):  # Parquet's lists and records
+        return pa.array(map(repr, column.to_pylist()), pa.large_string())
+    return column.cast(pa.large_string())

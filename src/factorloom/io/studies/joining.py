@@ -3,32 +3,29 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.numbers import BELOW
-from factorloom.io.studies.columns import SAMPLE_FACT, hold_labels, plain_name
+from factorloom.io.studies.columns import SAMPLE_FACT, plain_name
+from factorloom.io.studies.features import StudyData
+from factorloom.io.studies.files import LoadedTable, StudyFile, check_size
 from factorloom.io.studies.ids import id_keys
-from factorloom.io.studies.table import LoadedTable, Reading, StudyFile, check_size
 from factorloom.labels import label_text
 
-_SUMMARY_ROWS = ("total", "sum", "mean", "average", "median", "sd")
+UNSETTLED = (
+    "The tables may be assays of the same samples, or separate studies. "
+    "Say which, with --views or --no-views."
+)
 _VERSION = re.compile(r"^(ens[a-z]*\d{6,}|[nx][mrp]_\d{6,})\.\d+")
-
-
-@dataclass
-class Joined:
-    """By sample, the features (-inf under a limit), the other columns and the table's name."""
-
-    X: pd.DataFrame
-    facts: pd.DataFrame
-    source: pd.Series
-    limits: pd.Series  # as stated, or -inf where only words such as <LOD tell of one
-    listed: np.ndarray | None = None  # the rows in the sheet
-    views: pd.Series | None = None
+# A group for each kind of molecule, since RNA-seq and arrays are rather two studies.
+_ASSAY = re.compile(
+    r"(?:^|_)(?:(mi_?rna|micro_?rna)|(m?rna(?:seq)?|gex|expr(?:ession)?|transcriptom\w+)"
+    r"|(prot(?:eins?|eom\w+)?|rppa|adt)|(phospho\w*)|(meth(?:yl\w*)?)|(cn[av])|(mut(?:ations?)?)"
+    r"|(atac)|(metab(?:ol\w+)?)|(lipid\w*)|(cytokines?)|(microbio\w+)|(drugs?))(?:_|$)"
+)
+_FEWEST_FEATURES = 3  # protein_g and lipid_g are two nutrients
 
 
 def respell(files: list[StudyFile], expected: Sequence[str], notes: list[str]) -> None:
@@ -41,105 +38,49 @@ def respell(files: list[StudyFile], expected: Sequence[str], notes: list[str]) -
     seen = dict.fromkeys(expected if len(expected) else files[0].columns)
     for file in files:
         names = file.columns
-        if not seen.keys() >= set(names):
-            spelling, own = dict(zip(keys(seen), seen, strict=True)), keys(names)
-            clear = ~own.duplicated(keep=False) & ~pd.Index(names).isin(seen)
-            new = [
-                spelling.get(k, n) if ok else n for k, n, ok in zip(own, names, clear, strict=True)
-            ]
-            if changed := [f"{a!r} as {b!r}" for a, b in zip(names, new, strict=True) if a != b]:
-                notes.append(f"{len(changed):,} names in {file.name} were read like {changed[0]}.")
-            rename(file, new)
-            seen |= dict.fromkeys(new)
+        if seen.keys() >= set(names):
+            continue
+        spelling, own = dict(zip(keys(seen), seen, strict=True)), keys(names)
+        is_clear = ~own.duplicated(keep=False) & ~pd.Index(names).isin(seen)
+        each = zip(own, names, is_clear, strict=True)
+        new = [spelling.get(key, name) if clear else name for key, name, clear in each]
+        if changed := [f"{a!r} as {b!r}" for a, b in zip(names, new, strict=True) if a != b]:
+            notes.append(f"{len(changed):,} names in {file.name} were read like {changed[0]}.")
+        file.rename(new)
+        seen |= dict.fromkeys(new)
 
 
-def rename(file: StudyFile, names: list[str]) -> None:
-    file.table = replace(file.table, names=names[: file.table.width])
-    if file.matrix is not None:
-        file.matrix.columns = pd.Index(names[file.table.width :], dtype=str)
-
-
-def split(
-    file: StudyFile, name: str, kept_out: set[str], chosen: set[str] | None, reading: Reading
-) -> Joined:
-    """A file's possible features as numbers, and its other columns as text."""
-    table, X = file.table, file.matrix
-    names = pd.Index(table.names, dtype=str) if X is None else X.columns
-    wanted = ~names.isin({*kept_out, *file.facts})
-    if chosen is not None:
-        wanted &= names.isin(chosen)
-    if X is None:
-        if chosen is None:
-            wanted &= ~hold_labels(table)
-        X, limits = _measurements(table.select(wanted))
-        facts = table.select(~wanted & ~names.duplicated()).to_text()
-    else:
-        named = as_text(X.loc[:, names.isin(kept_out)]).set_axis(table.rows)
-        facts = pd.concat([table.to_text(), named], axis=1)
-        X, limits = X if wanted.all() else X.loc[:, wanted], pd.Series(dtype=float)
-    if file.tool.estimates_counts and reading.values in (None, file.tool.value):
-        X = X.round()
-        reading.notes.append(
-            "The estimated counts were rounded, so that they are fitted as counts."
-        )
-    marks = pd.to_numeric(pd.Series(reading.missing), errors="coerce").dropna().tolist()
-    if file.tool.zero_is_missing and (zeros := (X.to_numpy() == 0).sum()):
-        marks.append(0)
-        reading.notes.append(f"In {file.name}, {zeros:,} zeros were not detected, and are missing.")
-    X = _merge_repeats(X.mask(np.isin(X, marks)) if marks else X, file.name, reading)
-    ids = range(1, len(table) + 1) if file.samples is None else file.samples
-    X.index = facts.index = index = pd.Index([str(sample) for sample in ids], name="sample")
-    summary = index.str.lower().isin(_SUMMARY_ROWS) & (np.arange(len(index)) >= len(index) - 4)
-    empty = np.isnan(X.to_numpy()).all(axis=1) & (X.shape[1] > 0)
-    unlisted = ~summary & ~empty & (file.listed is not None and file.listed < 0)
-    if unlisted.any() and not reading.drop_incomplete:
+def name_as_fitted(part: StudyFile, name: str, fitted: pd.Index, notes: list[str]) -> None:
+    """Put the assay in front of a table's features, where a model has them as `mrna:TP53`."""
+    if not all(":" in feature for feature in fitted) or fitted.isin(part.columns).any():
+        return
+    own, known = {column.casefold() for column in part.columns}, dict[str, dict[str, str]]()
+    for feature in fitted:
+        view, _, rest = feature.partition(":")
+        known.setdefault(view, {})[rest.casefold()] = feature
+    alike = {view: len(own & set(has)) / len(own | set(has)) for view, has in known.items()}
+    least, words = max(alike.values(), default=0) / 2, set(plain_name(name).split("_"))
+    if not least:
+        return
+    # Names such as study_1 were made up for tables in memory, and tell nothing.
+    words = set() if re.fullmatch(r"study_\d+", name) else words
+    ranks = {
+        view: (len(words.intersection(plain_name(view).split("_"))), alike[view] > least)
+        for view in known
+        if alike[view]
+    }
+    view, *others = (view for view in ranks if ranks[view] == max(ranks.values()))
+    if others:
         raise InputError(
-            f"The sheet has no row for the samples {name_some(index[unlisted])}. "
-            "Add them to it, or drop them with --drop-incomplete."
+            f"{part.name} may be any of the model's assays {name_some([view, *others])}. "
+            "Name the table after its assay."
         )
-    reasons = ("that sum up the others", "without any value", "that the sheet does not list")
-    for dropped, reason in zip((summary, empty, unlisted), reasons, strict=True):
-        if dropped.any():
-            reading.notes.append(f"Samples {reason} were dropped: {name_some(index[dropped])}.")
-    if not (keep := ~(summary | empty | unlisted)).all():
-        X, facts = X[keep], facts[keep]
-    listed = None if file.listed is None else file.listed[keep]
-    facts = facts.loc[:, ~facts.columns.duplicated()]
-    return Joined(X, facts, pd.Series(name, X.index, name="study"), limits, listed)
-
-
-def _measurements(table: LoadedTable) -> tuple[pd.DataFrame, pd.Series]:
-    try:
-        values = table.to_numbers(BELOW)
-    except InputError as error:
-        raise InputError(
-            f"{error} Mend the value, name it with --missing, settle the mark with --decimal, or "
-            "leave the feature out with --exclude."
-        ) from None
-    names, below = pd.Index(table.names, dtype=str), table.kinds == BELOW
-    limits = values.max(axis=0, where=below, initial=-np.inf) if below.any() else np.nan
-    values[below] = -np.inf
-    return pd.DataFrame(values, columns=names, copy=False), pd.Series(limits, names)[below.any(0)]
-
-
-def _merge_repeats(X: pd.DataFrame, name: str, reading: Reading) -> pd.DataFrame:
-    if X.columns.is_unique:
-        return X
-    repeated, how = name_some(X.columns[X.columns.duplicated()].unique()), reading.duplicates
-    if how is None:
-        raise InputError(
-            f"{name} repeats the feature {repeated}. Say what to do, with --duplicates sum, mean "
-            "or first, or leave them out with --exclude."
-        )
-    reading.notes.append(f"{name} repeats the feature {repeated}, and the {how} was taken.")
-    if how == "first":
-        return X.loc[:, ~X.columns.duplicated()]
-    alike = X.T.groupby(level=0, sort=False)
-    return (alike.sum(min_count=1) if how == "sum" else alike.mean()).T
+    part.rename([known[view].get(column.casefold(), column) for column in part.columns])
+    notes.append(f"{part.name} was read as the model's assay {view!r}.")
 
 
 def add_sheet(
-    parts: list[Joined],
+    parts: list[StudyData],
     files: list[StudyFile],
     sheet: LoadedTable,
     claimed: list[str],
@@ -147,26 +88,39 @@ def add_sheet(
 ) -> None:
     """Put the sheet's facts in front of those from the samples' own tables."""
     unused = np.ones(len(sheet), bool)
-    for own, file in zip(parts, files, strict=True):
-        listed = sheet.without(file.sheet_column).take(own.listed).to_text().set_axis(own.X.index)
-        refuse_differences(own.facts, listed, claimed, f"{sheet.source} and the table")
-        others = own.facts.drop(columns=listed.columns, errors="ignore")
-        own.facts, unused[own.listed] = pd.concat([listed, others], axis=1), False
+    for part, file in zip(parts, files, strict=True):
+        rows = np.asarray(file.rows_in_sheet(part.X.index))
+        unused[rows] = False
+        listed = sheet.without(file.sheet_column).take(rows).to_text().set_axis(part.X.index)
+        _refuse_differences(part.annotations, listed, claimed, f"{sheet.source} and the table")
+        others = part.annotations.drop(columns=listed.columns, errors="ignore")
+        part.annotations = pd.concat([listed, others], axis=1)
     if len(ids := sheet.labels(files[0].sheet_column)[unused].dropna()):
         notes.append(f"Samples in {sheet.source} that have no data: {name_some(ids)}.")
 
 
-def stack(parts: list[Joined], files: list[StudyFile], notes: list[str]) -> Joined:
-    """The files' samples, one file under the other."""
-    X = parts[0].X if len(parts) == 1 else _match_features(files, [own.X for own in parts], notes)
-    facts, source = (
-        pd.concat([own.facts for own in parts]),
-        pd.concat([own.source for own in parts]),
-    )
+def _refuse_differences(
+    first: pd.DataFrame, second: pd.DataFrame, claimed: list[str], both: str
+) -> None:
+    for name in first.columns.intersection(second.columns).intersection(claimed):
+        if (differs := (first[name] != second[name]).fillna(False).to_numpy(bool)).any():
+            raise InputError(
+                f"{both} both have a column {name!r}, and they differ for "
+                f"{name_some(first.index[differs])}. Remove one of the two."
+            )
+
+
+def stack(parts: list[StudyData], files: list[StudyFile], notes: list[str]) -> StudyData:
+    """The studies' samples, one table under the other."""
+    if len(parts) == 1:
+        return parts[0]
+    X = _match_features(files, [part.X for part in parts], notes)
+    facts = pd.concat(part.annotations for part in parts)
+    source = pd.concat(part.source for part in parts)
     ids = source.index
     if not ids.is_unique:
         _refuse_copies(X, ids)
-        if parts[0].listed is not None:
+        if files[0].listed is not None:
             raise InputError(
                 f"The sheet cannot tell apart the samples {name_some(ids[ids.duplicated()])} of "
                 "several tables. Give them ids of their own or, for assays, add --views."
@@ -178,7 +132,8 @@ def stack(parts: list[Joined], files: list[StudyFile], notes: list[str]) -> Join
                 "If they are assays of the same samples, add --views."
             )
     X.index = facts.index = source.index = ids
-    return Joined(X, facts, source, pd.concat([own.limits for own in parts]).groupby(level=0).max())
+    limits = pd.concat(part.limits for part in parts).groupby(level=0).max()
+    return StudyData(X, None, None, None, facts, source, limits=limits)
 
 
 def _match_features(
@@ -210,41 +165,6 @@ def _refuse_copies(X: pd.DataFrame, ids: pd.Index) -> None:
             f"The samples {name_some(ids[again][copies].unique())} are in two tables, with the "
             "same values. Give each sample once."
         )
-
-
-def as_text(numbers: pd.DataFrame) -> pd.DataFrame:
-    """Columns of numbers as the facts that a text file would give."""
-    return LoadedTable.from_frame(numbers, "The table").to_text()
-
-
-def refuse_differences(
-    first: pd.DataFrame, second: pd.DataFrame, claimed: list[str], both: str
-) -> None:
-    for name in first.columns.intersection(second.columns).intersection(claimed):
-        if (differs := (first[name] != second[name]).fillna(False).to_numpy(bool)).any():
-            raise InputError(
-                f"{both} both have a column {name!r}, and they differ for "
-                f"{name_some(first.index[differs])}. Remove one of the two."
-            )
-
-
-UNSETTLED = (
-    "The tables may be assays of the same samples, or separate studies. "
-    "Say which, with --views or --no-views."
-)
-# A group for each kind of molecule, since RNA-seq and arrays are rather two studies.
-_ASSAY = re.compile(
-    r"(?:^|_)(?:(mi_?rna|micro_?rna)|(m?rna(?:seq)?|gex|expr(?:ession)?|transcriptom\w+)"
-    r"|(prot(?:eins?|eom\w+)?|rppa|adt)|(phospho\w*)|(meth(?:yl\w*)?)|(cn[av])|(mut(?:ations?)?)"
-    r"|(atac)|(metab(?:ol\w+)?)|(lipid\w*)|(cytokines?)|(microbio\w+)|(drugs?))(?:_|$)"
-)
-_FEWEST_FEATURES = 3  # protein_g and lipid_g are two nutrients
-
-
-def name_assays(names: Iterable[str]) -> bool:
-    """Whether the names are those of different kinds of assay, such as mrna and protein."""
-    kinds = {found and found.lastindex for found in map(_ASSAY.search, map(plain_name, names))}
-    return None not in kinds and len(kinds) > 1
 
 
 def are_assays(parts: list[StudyFile], features: set[str], views: bool | None) -> bool:
@@ -297,42 +217,41 @@ def _count_up(ids: list[str], stem: str) -> bool:
     return all(number and int(number[1]) <= 2 * len(ids) for number in numbers)
 
 
-def side_by_side(assays: dict[str, Joined], claimed: list[str], notes: list[str]) -> Joined:
-    """One row for each sample, under the id that it had first."""
-    tables = list(assays.values())
-    keys = _keys([(table.X.index, table.listed) for table in tables])
-    first = pd.concat(pd.Series(t.X.index, own) for t, own in zip(tables, keys, strict=True))
+def side_by_side(
+    assays: dict[str, StudyData], files: list[StudyFile], claimed: list[str], notes: list[str]
+) -> StudyData:
+    """The assays' features, with one row for each sample under the id that it had first."""
+    parts = list(assays.values())
+    own_ids = [part.X.index for part in parts]
+    keys = _keys([(ids, file.rows_in_sheet(ids)) for ids, file in zip(own_ids, files, strict=True)])
+    first = pd.concat(map(pd.Series, own_ids, keys))
     first = first[~first.index.duplicated()]
-    ids, widths = pd.Index(first, name="sample"), [table.X.shape[1] for table in tables]
+    ids, widths = pd.Index(first, name="sample"), [part.X.shape[1] for part in parts]
     check_size(len(ids), sum(widths), "The joined table")
-    blocks, facts = [], pd.DataFrame(index=ids)
-    for (name, table), own in zip(assays.items(), keys, strict=True):
-        numbers, text = (t.set_axis(first[own]).reindex(ids) for t in (table.X, table.facts))
-        refuse_differences(facts, text, claimed, f"{name} and another table")
-        blocks.append(numbers)
-        facts = facts.assign(
-            **{n: facts[n].fillna(text[n]) if n in facts else text[n] for n in text}
-        )
+
+    blocks, limits, facts = [], [], pd.DataFrame(index=ids)
+    for (name, part), own in zip(assays.items(), keys, strict=True):
+        blocks.append(part.X.set_axis(first[own]).reindex(ids))
+        limits.extend(pd.Series(part.limits).groupby(level=0).max().reindex(part.X.columns))
+        text = part.annotations.set_axis(first[own]).reindex(ids)
+        _refuse_differences(facts, text, claimed, f"{name} and another table")
+        filled = {n: facts[n].fillna(text[n]) if n in facts else text[n] for n in text}
+        facts = facts.assign(**filled)
         if len(own) < len(ids):
             notes.append(f"Samples without the assay {name!r}: {name_some(first.drop(own))}.")
     notes.append(
         f"The tables {name_some(assays, 10)} were joined as assays of the same {len(ids):,} "
         "samples. If they are separate studies, add --no-views."
     )
+
     X, views = pd.concat(blocks, axis=1), np.repeat(np.array(list(assays), object), widths)
-    limits = np.concatenate([t.limits.groupby(level=0).max().reindex(t.X.columns) for t in tables])
     if not X.columns.is_unique:
         X.columns = pd.Index(views + ":" + X.columns.to_numpy(object), dtype=str)
         notes.append("The assays share feature names, so each now starts with its assay's name.")
     source = pd.Series("+".join(assays), ids, name="study")
-    by_feature = pd.Series(views, X.columns, name="view") if len(set(views)) > 1 else None
-    return Joined(X, facts, source, pd.Series(limits, X.columns), views=by_feature)
-
-
-def prefixes(features: Collection[str]) -> list[str]:
-    """What stands in front of each name, as mrna does in `mrna_TP53`; empty where nothing does."""
-    front = re.compile(r"[^:]+(?=:)" if all(":" in n for n in features) else r"[^\W_]+(?=[\W_])")
-    return [found[0] if found else "" for found in map(front.match, features)]
+    data = StudyData(X, None, None, None, facts, source, limits=pd.Series(limits, X.columns, float))
+    data.views = pd.Series(views, X.columns, name="view") if len(set(views)) > 1 else None
+    return data
 
 
 def views_by_prefix(features: pd.Index, asked: bool, notes: list[str]) -> pd.Series | None:
@@ -348,30 +267,13 @@ def views_by_prefix(features: pd.Index, asked: bool, notes: list[str]) -> pd.Ser
     return views
 
 
-def name_as_fitted(part: StudyFile, name: str, fitted: pd.Index, notes: list[str]) -> None:
-    """Put the assay in front of a table's features, where a model has them as `mrna:TP53`."""
-    if not all(":" in feature for feature in fitted) or fitted.isin(part.columns).any():
-        return
-    own, known = {column.casefold() for column in part.columns}, dict[str, dict[str, str]]()
-    for feature in fitted:
-        view, _, rest = feature.partition(":")
-        known.setdefault(view, {})[rest.casefold()] = feature
-    alike = {view: len(own & set(has)) / len(own | set(has)) for view, has in known.items()}
-    least, words = max(alike.values(), default=0) / 2, set(plain_name(name).split("_"))
-    if not least:
-        return
-    # Names such as study_1 were made up for tables in memory, and tell nothing.
-    words = set() if re.fullmatch(r"study_\d+", name) else words
-    ranks = {
-        view: (len(words.intersection(plain_name(view).split("_"))), alike[view] > least)
-        for view in known
-        if alike[view]
-    }
-    view, *others = (view for view in ranks if ranks[view] == max(ranks.values()))
-    if others:
-        raise InputError(
-            f"{part.name} may be any of the model's assays {name_some([view, *others])}. "
-            "Name the table after its assay."
-        )
-    rename(part, [known[view].get(column.casefold(), column) for column in part.columns])
-    notes.append(f"{part.name} was read as the model's assay {view!r}.")
+def prefixes(features: Collection[str]) -> list[str]:
+    """What stands in front of each name, as mrna does in `mrna_TP53`; empty where nothing does."""
+    front = re.compile(r"[^:]+(?=:)" if all(":" in n for n in features) else r"[^\W_]+(?=[\W_])")
+    return [found[0] if found else "" for found in map(front.match, features)]
+
+
+def name_assays(names: Iterable[str]) -> bool:
+    """Whether the names are those of different kinds of assay, such as mrna and protein."""
+    kinds = {found and found.lastindex for found in map(_ASSAY.search, map(plain_name, names))}
+    return None not in kinds and len(kinds) > 1

@@ -2,83 +2,49 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from os import PathLike
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.studies import columns
+from factorloom.io.studies import columns, joining
 from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
-from factorloom.io.studies.files import load_sheet, load_studies
-from factorloom.io.studies.ids import screen
-from factorloom.io.studies.joining import (
-    Joined,
-    add_sheet,
-    are_assays,
-    as_text,
-    name_as_fitted,
-    respell,
-    side_by_side,
+from factorloom.io.studies.features import (
+    Limits,
+    StudyData,
+    censor,
+    declared_limits,
+    set_aside,
     split,
-    stack,
-    views_by_prefix,
 )
-from factorloom.io.studies.limits import Limits, censor, declared_limits
-from factorloom.io.studies.orientation import find_samples, upright
-from factorloom.io.studies.table import Orientation, Reading
+from factorloom.io.studies.files import LoadedTable, Orientation, Reading, StudyFile, load_sheet
+from factorloom.io.studies.formats import Sources, load_studies
+from factorloom.io.studies.ids import upright
+from factorloom.io.studies.orientation import find_samples
 
 Names = str | Iterable[str]
 
 
 @dataclass
-class StudyData:
-    """Tables with a row for each sample, in one order.
-
-    Attributes
-    ----------
-    X : the features, with NaN where one was not measured.
-    study, subject, covariates, outcomes : the columns with these roles; None where there are none.
-    annotations : every other column, as text.
-    source : the name of the table that each sample came from.
-    notes : what was recognised, set aside or dropped, in plain sentences.
-    warnings : what was used as it stands, but looks unintended.
-    views : by feature, the name of its assay; None for one assay.
-    limits : for the features that have one, the detection limit on the scale of `X`; or None.
-    censored : where `X` holds a limit in place of a value at or under it; None without limits.
-    """
-
-    X: pd.DataFrame
-    study: pd.Series | None
-    covariates: pd.DataFrame | None
-    outcomes: pd.DataFrame | None
-    annotations: pd.DataFrame
-    source: pd.Series
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    subject: pd.Series | None = None
-    views: pd.Series | None = None
-    limits: pd.Series | None = None
-
-    @property
-    def censored(self) -> pd.DataFrame | None:
-        return None if self.limits is None else self.X.le(self.limits.reindex(self.X.columns))
-
-
-class _Roles(NamedTuple):
-    """The columns that the user gave a role. The first two hold at most one."""
+class _Roles:
+    """The columns that have a role. The first two lists hold at most one."""
 
     study: list[str]
     subject: list[str]
     covariates: list[str]
     outcomes: list[str]
 
+    @property
+    def claimed(self) -> list[str]:
+        return [*self.study, *self.subject, *self.covariates, *self.outcomes]
+
 
 def read_studies(
-    tables: Any,
+    tables: Sources,
     *,
     samples: str | PathLike[str] | pd.DataFrame | None = None,
     study: str | Literal[False] | None = None,
@@ -150,109 +116,68 @@ def read_studies(
     long
         The columns of samples, features and values in a table with a row for each value.
     values
-        The measurement to use, where each file is one sample or a known tool writes several.
+        The measurement to use, where a file has several for each sample.
     duplicates
         How to merge features of one name. By default they are refused.
     missing
         Further words or numbers that stand for a missing value.
     encoding, delimiter, decimal, date_format
         How text files are written, where that is not recognised.
+
+    Returns
+    -------
+    StudyData
+        `X` is a DataFrame of shape (n_samples, n_features). `study`, `subject`, `covariates`,
+        `outcomes` and `annotations` have its rows, and `views` and `limits` go by its columns.
+        `notes` and `warnings` say what was recognised, set aside or dropped.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> import pandas as pd
+    >>> counts = pd.DataFrame({"gene": ["TP53", "MYC"], "P1": [5, 80], "P2": [9, 60]})
+    >>> sheet = pd.DataFrame({"sample": ["P2", "P1"], "site": ["Oslo", "Bergen"]})
+    >>> data = fl.read_studies(counts, samples=sheet, study="site")
+    >>> data.X.to_dict("index")
+    {'P1': {'TP53': 5.0, 'MYC': 80.0}, 'P2': {'TP53': 9.0, 'MYC': 60.0}}
+    >>> data.study.tolist()
+    ['Bergen', 'Oslo']
     """
-    for option, given, allowed in (
-        ("features_in", features_in, ("auto", "rows", "columns")),
-        ("duplicates", duplicates or "sum", ("sum", "mean", "first")),
-        ("decimal", decimal or ".", (".", ",")),
-    ):
-        if given not in allowed:
-            raise InputError(f"{option} is one of {name_some(allowed)}, not {given!r}.")
-    if len(delimiter := (delimiter or "").replace("\\t", "\t")) > 1 or not delimiter.isascii():
-        raise InputError(f"The delimiter is one plain character, not {delimiter!r}.")
-    typed = _Roles(*map(_listed, (study or None, subject, covariates, outcomes)))
+    asked = _Roles(*map(_listed, (study or None, subject, covariates, outcomes)))
     reading = Reading(
-        list(chain(*typed)),
-        _listed(features), _listed(exclude), id_column, features_in, _listed(long), values,
-        duplicates, [word.strip() for words in _listed(missing) for word in words.split(",")],
-        views, drop_incomplete, layer, encoding, delimiter, decimal,
-    )  # fmt: skip
-    notes, warnings = reading.notes, reading.warnings
-    named = load_studies(tables, reading)
-    files = list(named.values())
-    sheet = None if samples is None else upright(load_sheet(samples, reading), files[0])
-    find_samples(named, sheet, reading)
+        facts=asked.claimed,
+        features=_listed(features),
+        exclude=_listed(exclude),
+        id_column=id_column,
+        features_in=features_in,
+        long=_listed(long),
+        values=values,
+        duplicates=duplicates,
+        missing=[word.strip() for words in _listed(missing) for word in words.split(",")],
+        views=views,
+        drop_incomplete=drop_incomplete,
+        layer=layer,
+        encoding=encoding,
+        delimiter=(delimiter or "").replace("\\t", "\t"),
+        decimal=decimal,
+    )
+    _check_options(reading)
     fitted = features.map(str) if isinstance(features, pd.Index) else None
-    for name, file in named.items() if fitted is not None else ():
-        name_as_fitted(file, name, fitted, notes)
-    respell(files, () if fitted is None else fitted, notes)
 
-    order = list(dict.fromkeys(name for file in files for name in file.columns))
-    listed = [] if sheet is None else sheet.without(files[0].sheet_column).names
-    refuse_repeats(pd.Index(listed), "column", "The sample sheet")
-    known = list(dict.fromkeys([*listed, *order]))
-    roles = _find_roles(typed, known)
-    lost = [name for file in files for name in (*file.unused, getattr(file.samples, "name", ""))]
-    excluded = find_columns(
-        reading.exclude, [*dict.fromkeys([*filter(None, lost), *known])], "--exclude"
-    )
-    kept_out = set(excluded).union(*roles)
-    chosen = None if fitted is None else set(fitted)
-    if chosen is None and features is not None:
-        chosen = set(find_columns(features, order, "--features"))
-    assays = are_assays(files, set(order if fitted is None else fitted) - kept_out, views)
-    if study is None:
-        roles = roles._replace(study=_seek_study(known, kept_out, notes, assays or len(files) == 1))
-    claimed = list(chain(*roles))
-    # What the sheet lists about the samples is no feature, even if the table repeats it.
-    kept_out = kept_out.union(claimed, listed if chosen is None else ())
-
-    parts = {name: split(file, name, kept_out, chosen, reading) for name, file in named.items()}
-    for file in files:
-        refuse_repeats(pd.Index([n for n in file.columns if n in claimed]), "column", file.name)
-    if sheet is not None:
-        add_sheet(list(parts.values()), files, sheet, claimed, notes)
-    # Each assay is screened alone, as its names and values are unlike the others'.
-    groups = list(parts.values()) if assays else [stack(list(parts.values()), files, notes)]
-    for group in groups if chosen is None else ():
-        _set_aside(group, set(order) - kept_out, reading)
-    joined = side_by_side(parts, claimed, notes) if assays else groups[0]
-
-    design = _design(joined.facts, roles, categorical, date_format, reading)
-    X, facts, source = joined.X, joined.facts, joined.source
-    if len(design) < len(X):
-        X, facts, source = (rows.loc[design.index] for rows in (X, facts, source))
-    if X.shape[1] == 0:
-        raise InputError(
-            f"{files[0].name} has no column of numbers to use as a feature. "
-            f"Its columns are: {name_some(order) or 'none'}."
-        )
-    if not assays and views is not False:
-        joined.views = views_by_prefix(X.columns, views or files[0].has_views, notes)
-    if views and joined.views is None and fitted is None:
-        raise InputError(
-            "--views needs a table for each assay with the same sample ids, or the assay in front "
-            f"of every feature's name, as in 'mrna_TP53'. The features are {name_some(X.columns)}."
-        )
-    declared = declared_limits(limits, X.columns if fitted is None else fitted, warnings)
-    X, found = censor(X, joined.limits, declared, notes, warnings)
+    files = load_studies(tables, reading)
+    sheet = None
+    if samples is not None:
+        sheet = upright(load_sheet(samples, reading), next(iter(files.values())))
+    find_samples(files, sheet, reading)
+    _match_names(files, fitted, reading.notes)
+    data, roles = _join(files, sheet, asked, features, study is None, reading)
+    _take_roles(data, roles, categorical, date_format, reading)
+    known = data.X.columns if fitted is None else fitted
+    censor(data, declared_limits(limits, known, reading.warnings), reading)
     if log:
-        X, found = _logged(X), None if found is None else _logged(found.to_frame().T).iloc[0]
-    results = {name: columns.typed(facts[[name]], outcome=True) for name in roles.outcomes}
-    return StudyData(
-        X,
-        design[roles.study[0]]
-        if roles.study
-        else source
-        if len(files) > 1 and not assays
-        else None,
-        design[roles.covariates] if roles.covariates else None,
-        pd.DataFrame(results) if results else None,
-        facts.drop(columns=claimed),
-        source,
-        list(dict.fromkeys(notes)),
-        warnings,
-        design[roles.subject[0]] if roles.subject else None,
-        joined.views,
-        found,
-    )
+        _take_log(data)
+    data.notes, data.warnings = list(dict.fromkeys(reading.notes)), reading.warnings
+    return data
 
 
 def _listed(names: Names | None) -> list[str]:
@@ -261,16 +186,114 @@ def _listed(names: Names | None) -> list[str]:
     return [str(name) for name in ([names] if np.isscalar(names) else names)]
 
 
-def _find_roles(typed: _Roles, known: list[str]) -> _Roles:
+def _check_options(reading: Reading) -> None:
+    for option, given, allowed in (
+        ("features_in", reading.features_in, ("auto", "rows", "columns")),
+        ("duplicates", reading.duplicates or "sum", ("sum", "mean", "first")),
+        ("decimal", reading.decimal or ".", (".", ",")),
+    ):
+        if given not in allowed:
+            raise InputError(f"{option} is one of {name_some(allowed)}, not {given!r}.")
+    if len(reading.delimiter) > 1 or not reading.delimiter.isascii():
+        raise InputError(f"The delimiter is one plain character, not {reading.delimiter!r}.")
+
+
+def _match_names(files: dict[str, StudyFile], fitted: pd.Index | None, notes: list[str]) -> None:
+    """Spell each column as the model does, or else as the first table that has it."""
+    if fitted is not None:
+        for name, file in files.items():
+            joining.name_as_fitted(file, name, fitted, notes)
+    joining.respell(list(files.values()), () if fitted is None else fitted, notes)
+
+
+def _join(
+    named: dict[str, StudyFile],
+    sheet: LoadedTable | None,
+    asked: _Roles,
+    features: Names | pd.Index | None,
+    seek_study: bool,
+    reading: Reading,
+) -> tuple[StudyData, _Roles]:
+    """All tables as one. The columns with roles are still among the annotations."""
+    files, notes = list(named.values()), reading.notes
+    in_tables = list(dict.fromkeys(chain.from_iterable(file.columns for file in files)))
+    in_sheet = [] if sheet is None else sheet.without(files[0].sheet_column).names
+    refuse_repeats(pd.Index(in_sheet), "column", "The sample sheet")
+    known = list(dict.fromkeys([*in_sheet, *in_tables]))
+
+    # Decide what each column is.
+    roles = _find_roles(asked, known)
+    kept_out = {*roles.claimed, *_excluded(files, known, reading)}
+    is_fitted = isinstance(features, pd.Index)
+    if features is None:
+        chosen = None
+    else:
+        chosen = set(
+            reading.features if is_fitted else find_columns(features, in_tables, "--features")
+        )
+    possible = set(reading.features if is_fitted else in_tables) - kept_out
+    assays = joining.are_assays(files, possible, reading.views)
+    if seek_study:
+        roles.study = _seek_study(known, kept_out, notes, alone=assays or len(files) == 1)
+    claimed = roles.claimed
+    # What the sheet lists about the samples is no feature, even if the table repeats it.
+    kept_out.update(claimed, in_sheet if chosen is None else ())
+
+    # Split each table into features and facts, and join the parts.
+    parts = {name: split(file, name, kept_out, chosen, reading) for name, file in named.items()}
+    for file in files:
+        refuse_repeats(pd.Index([n for n in file.columns if n in claimed]), "column", file.name)
+    groups = list(parts.values())
+    if sheet is not None:
+        joining.add_sheet(groups, files, sheet, claimed, notes)
+    if not assays:
+        groups = [joining.stack(groups, files, notes)]
+    if chosen is None:
+        for group in groups:  # each assay alone, as its names and values are unlike the others'
+            set_aside(group, set(in_tables) - kept_out, reading)
+    data = joining.side_by_side(parts, files, claimed, notes) if assays else groups[0]
+    if data.X.shape[1] == 0:
+        raise InputError(
+            f"{files[0].name} has no column of numbers to use as a feature. "
+            f"Its columns are: {name_some(in_tables) or 'none'}."
+        )
+
+    if not assays and len(files) > 1:
+        data.study = data.source
+    if not assays and reading.views is not False:
+        is_asked = reading.views or files[0].has_views
+        data.views = joining.views_by_prefix(data.X.columns, is_asked, notes)
+    if reading.views and data.views is None and not is_fitted:
+        raise InputError(
+            "--views needs a table for each assay with the same sample ids, or the assay in front "
+            "of every feature's name, as in 'mrna_TP53'. The features are "
+            f"{name_some(data.X.columns)}."
+        )
+    return data, roles
+
+
+def _find_roles(asked: _Roles, known: list[str]) -> _Roles:
     """The columns as the tables spell them, from the names, lists and ranges that were typed."""
-    options = ("--study", "--subject", "--covariates", "the outcome")
-    roles = _Roles(*map(find_columns, typed, [known] * len(options), options))
-    for option, names in zip(options[:2], roles, strict=False):
+    roles = _Roles(
+        find_columns(asked.study, known, "--study"),
+        find_columns(asked.subject, known, "--subject"),
+        find_columns(asked.covariates, known, "--covariates"),
+        find_columns(asked.outcomes, known, "the outcome"),
+    )
+    for option, names in (("--study", roles.study), ("--subject", roles.subject)):
         if len(names) > 1:
             raise InputError(f"{option} takes one column, not {name_some(names)}.")
-    if twice := [name for name, times in Counter(chain(*roles)).items() if times > 1]:
+    if twice := [name for name, times in Counter(roles.claimed).items() if times > 1]:
         raise InputError(f"The column {twice[0]!r} is given two roles. Keep one of them.")
     return roles
+
+
+def _excluded(files: list[StudyFile], known: list[str], reading: Reading) -> list[str]:
+    """What --exclude names, which may be a column that is gone already, as that of the ids is."""
+    gone = [name for file in files for name in (*file.unused, getattr(file.samples, "name", ""))]
+    return find_columns(
+        reading.exclude, [*dict.fromkeys([*filter(None, gone), *known])], "--exclude"
+    )
 
 
 def _seek_study(known: list[str], taken: set[str], notes: list[str], alone: bool) -> list[str]:
@@ -281,25 +304,28 @@ def _seek_study(known: list[str], taken: set[str], notes: list[str], alone: bool
     return found[:1]
 
 
-def _set_aside(own: Joined, unclaimed: set[str], reading: Reading) -> None:
-    if text := [name for name in own.facts if name and name in unclaimed]:
-        reading.notes.append(f"Columns that were not used as features: {name_some(text, 20)}.")
-    aside, doubtful = screen(own.X) if own.X.size else ([], [])
-    # A column of numbers in one study may be text in another.
-    aside += [name for name in own.X.columns.intersection(own.facts.columns) if name not in aside]
-    if shown := [name for name in aside if name]:
-        reading.notes.append(
-            "Columns of numbers that look like ids, outcomes or other facts about the samples were "
-            f"not used as features: {name_some(shown, 50)}. To choose yourself, use --features."
+def _take_roles(
+    data: StudyData, roles: _Roles, categorical: Names, dates: str | None, reading: Reading
+) -> None:
+    """Move the columns with roles out of the annotations, each as the type that it holds."""
+    design = _design(data.annotations, roles, categorical, dates, reading)
+    if len(design) < len(data.X):
+        data.X = data.X.loc[design.index]
+        data.annotations = data.annotations.loc[design.index]
+        data.source = data.source.loc[design.index]
+    if roles.study:
+        data.study = design[roles.study[0]]
+    elif data.study is not None:
+        data.study = data.source
+    if roles.subject:
+        data.subject = design[roles.subject[0]]
+    if roles.covariates:
+        data.covariates = design[roles.covariates]
+    if roles.outcomes:
+        data.outcomes = pd.DataFrame(
+            {name: columns.typed(data.annotations[[name]], outcome=True) for name in roles.outcomes}
         )
-    if doubtful := [name for name in doubtful if name not in aside]:
-        reading.warnings.append(
-            f"These columns were used as features, but may be something else: "
-            f"{name_some(doubtful, 20)}. If so, leave them out with --exclude."
-        )
-    if aside:
-        moved = as_text(own.X[[name for name in shown if name not in own.facts]])
-        own.X, own.facts = own.X.drop(columns=aside), pd.concat([own.facts, moved], axis=1)
+    data.annotations = data.annotations.drop(columns=roles.claimed)
 
 
 def _design(
@@ -337,11 +363,15 @@ def _design(
     return design
 
 
-def _logged(X: pd.DataFrame) -> pd.DataFrame:
-    values = X.to_numpy()
-    if (negative := (values < 0).any(axis=0)).any():
+def _take_log(data: StudyData) -> None:
+    X, values = data.X, data.X.to_numpy()
+    negative = X.columns[(values < 0).any(axis=0)]
+    if data.limits is not None:
+        negative = negative.union(data.limits.index[data.limits < 0], sort=False)
+    if len(negative):
         raise InputError(
-            f"--log needs values of zero or more, and {name_some(X.columns[negative])} go below. "
+            f"--log needs values of zero or more, and {name_some(negative)} go below. "
             "If the values are already on a log scale, leave it out."
         )
-    return pd.DataFrame(np.log1p(values), X.index, X.columns, copy=False)
+    data.X = pd.DataFrame(np.log1p(values), X.index, X.columns, copy=False)
+    data.limits = None if data.limits is None else np.log1p(data.limits)
