@@ -54,6 +54,14 @@ WIDE = {
     "featureCounts": matrix(
         "Geneid", "bam/{}/out.bam", Chr=1, Start=5, End=9, Strand="+", Length=4
     ),
+    "MaxQuant's peptides": matrix("Sequence", "Intensity {}", Proteins="x", PEP=0.01, Mass=900.5),
+    "FragPipe's peptides": matrix(
+        "Peptide Sequence", "{} Intensity", **{"Protein": "x", "Protein ID": "x", "Charges": 2}
+    ),
+    "TMT-Integrator": matrix("Index", NumberPSM=3, MaxPepProb=0.9, ReferenceIntensity=20.5),
+    "Proteome Discoverer": matrix("Accession", "Abundance: F1: {}", **{"# PSMs": 4, "MW": 9.5}),
+    "GISTIC": matrix("Gene Symbol", **{"Locus ID": range(30), "Cytoband": "1p36"}),
+    "BED": matrix(start=5, end=9).assign(chr="1p")[["chr", "start", "end", "gene", *IDS]],
     "cBioPortal": matrix("Hugo_Symbol", Entrez_Gene_Id=range(30)),
     "STAR's names": matrix(form="run_{}_Aligned.sortedByCoord.out.bam"),
 }
@@ -127,6 +135,70 @@ def test_a_row_of_labels_is_set_aside_and_an_open_orientation_is_refused(save):
     check(read_studies(save(matrix(), index=True)))
 
 
+@pytest.mark.parametrize("header", [IDS, ["ctrl_1", "ctrl_2", "dosed_1", "dosed_2"]])
+@pytest.mark.parametrize("step", [1, 6])
+def test_a_matrix_without_feature_names_is_not_read_sideways(save, header, step):
+    values = COUNTS.iloc[: len(header), ::step].set_axis(header)
+    path = save(values.T)
+    with pytest.raises(InputError, match="--features-in rows"):
+        read_studies(path)
+    numbered = values.set_axis([str(j + 1) for j in range(values.shape[1])], axis=1)
+    check(read_studies(path, features_in="rows"), numbered)
+    check(read_studies(path, samples=pd.DataFrame({"sample": header})), numbered)
+    check(read_studies(save(values, "upright.tsv")), values)
+    with pytest.raises(InputError, match="no column of feature names"):
+        read_studies([path, save(values.T.add_prefix("b"), "b.tsv")], features_in="rows")
+
+
+def test_a_header_like_samples_leaves_it_open_where_the_values_tell_nothing(save):
+    scaled = ((COUNTS - COUNTS.mean()) / COUNTS.std()).set_axis([f"S{i}" for i in range(12)])
+    for path in (save(scaled.T), save(scaled.T[:5], "few.tsv", index=True)):
+        with pytest.raises(InputError, match="--features-in rows"):
+            read_studies(path)
+
+
+def test_an_id_of_the_features_does_not_make_them_samples(save):
+    with pytest.raises(InputError, match="--features-in rows"):
+        read_studies(save(matrix("clade_name", NCBI_tax_id="2|1239")))
+
+
+def test_a_second_measurement_is_no_second_sample(save):
+    p_values = matrix(form="{}.Detection Pval", values=1 / COUNTS).iloc[:, 1:]
+    path = save(matrix("ID_REF", "{}.AVG_Signal").join(p_values))
+    with pytest.raises(InputError, match="--values"):
+        read_studies(path)
+    for options in ({"values": "AVG_Signal"}, {"samples": SHEET}):
+        check(read_studies(path, **options))
+    path = save(matrix(pvalue=0.01, padj=0.2))
+    with pytest.raises(InputError, match=r"'pvalue', 'padj' have another range.*--exclude"):
+        read_studies(path)
+    check(read_studies(path, exclude="pvalue,padj"))
+
+
+@pytest.mark.parametrize("name", ["npx.csv", "npx.xlsx"])
+def test_olinks_wide_export(tmp_path, name):
+    npx = np.log2(COUNTS).round(3)
+    rows = [
+        ["A project", "NPX Manager"],
+        ["NPX data"],
+        ["Panel", *["Olink Inflammation"] * 33],
+        ["Assay", GENES[0], *GENES[:1], *GENES[2:], "Plate ID", "QC Warning", "Inc Ctrl 1"],
+        ["Uniprot ID", *["P05231"] * 30],
+        ["OlinkID", *(f"OID{j}" for j in range(30))],
+        [],
+        *([i, *npx.loc[i], p, "Pass", 0.1] for i, p in zip(IDS, "aab" * 4, strict=True)),
+        ["CONTROL_SAMPLE 1", *[2.5] * 30, "a", "Pass", 0.2],
+        [],
+        ["LOD", *[0.5] * 30],
+        ["Missing Data freq.", *["3%"] * 30],
+    ]
+    write = pd.DataFrame.to_csv if name == "npx.csv" else pd.DataFrame.to_excel
+    write(pd.DataFrame(map(pd.Series, rows)), tmp_path / name, header=False, index=False)
+    npx.columns = [f"{GENES[0]}_OID0", f"{GENES[0]}_OID1", *GENES[2:]]
+    check(read_studies(tmp_path / name, study="Plate ID"), npx, sheet=True)
+    check(read_studies(tmp_path / name, samples=SHEET), npx, sheet=True)
+
+
 def test_tables_without_a_header(save):
     totals = pd.DataFrame([["__no_feature", *range(12)]], columns=matrix().columns)
     data = read_studies(save(pd.concat([matrix(), totals]), header=False))
@@ -144,6 +216,7 @@ def one_sample(kind, counts):
     columns = {
         "salmon": {"Name": GENES, "EffectiveLength": 9.5, "TPM": 0.5, "NumReads": counts + 0.25},
         "kallisto": {"target_id": GENES, "eff_length": 9.5, "est_counts": counts + 0.25, "tpm": 1},
+        "StringTie": {"Gene ID": GENES, "Coverage": 2.5, "FPKM": 0.5, "TPM": counts},
         "HTSeq": {"a": [*GENES, "__ambiguous"], "b": [*counts, 7]},
         "STAR": {"a": GENES, "b": counts, "c": 1, "d": 2},
         "plain": {"gene": GENES, "count": counts},
@@ -152,7 +225,7 @@ def one_sample(kind, counts):
     return pd.concat([top, table]) if kind == "STAR" else table
 
 
-@pytest.mark.parametrize("kind", ["salmon", "kallisto", "HTSeq", "STAR", "plain"])
+@pytest.mark.parametrize("kind", ["salmon", "kallisto", "StringTie", "HTSeq", "STAR", "plain"])
 @pytest.mark.parametrize("name", ["{}/quant.sf", "{}.counts.txt"])
 def test_a_file_for_each_sample(save, kind, name):
     tables = [one_sample(kind, row) for row in COUNTS.to_numpy()]
@@ -321,6 +394,8 @@ def test_damaged_files_are_read_or_refused_but_never_crash(tmp_path, seeds=range
     tables = [*WIDE.values(), long(), one_sample("salmon", COUNTS.iloc[0].to_numpy())]
     texts = [table.iloc[:40, :7].to_csv(sep="\t", index=False) for table in tables]
     texts.append(COUNTS.iloc[:, :3].assign(day="2024-01-31", site="a").to_csv(sep=";"))
+    texts.append("Assay,A,B,Plate ID\nOlinkID,OID1,OID2,\nK1,1.5,2,a\nK2,3,4.5,b\nLOD,1,1,\n")
+    texts.append(COUNTS.T[:8].assign(date=45300).to_csv(index=False))
     pieces = [*'\t\n\r;,"#.-< é\0', "", "NA", "<LOD", "1,5", "1e999", "\n\n", "K1", "#1.3\n3\t2\n"]
     for seed in seeds:
         rng = random.Random(seed)
@@ -336,6 +411,7 @@ def test_damaged_files_are_read_or_refused_but_never_crash(tmp_path, seeds=range
                 {"samples": path},
                 {"features_in": "rows"},
                 {"covariates": "day"},
+                {"study": "date"},
             ]
         )
         with contextlib.suppress(InputError):

@@ -181,6 +181,7 @@ def test_samples_without_their_facts_are_refused_or_dropped(X, sheet):
         (lambda t: t.rename(index={"s1": "s0"}), "repeats the sample 's0'"),
         (lambda t: t.rename(columns={"ID1": "OS9"}), "repeats the feature 'OS9'"),
         (lambda t: t.assign(ID1=[*range(11), "n.d."]), "line 13, column 'ID1': 'n.d.'"),
+        (lambda t: t.assign(ID1=["(2.5)"] * 12), "'.2.5.' may be negative"),
         (lambda t: t.assign(age=[*range(11), "old"]), "column 'age': 'old'"),
         (lambda t: t.rename(columns={"centre": "center"}), "no column 'Centre'.*'center'"),
         (lambda t: t.drop(columns=GENES), "no column of numbers"),
@@ -336,6 +337,19 @@ def test_unclear_and_missing_dates_are_named(X):
 def test_one_odd_date_is_named(X, odd):
     with pytest.raises(InputError, match=f"'{odd}' is no date, or is written unlike"):
         read_studies(X.assign(visit=[*VISITS[1:].astype(str), odd]), covariates="visit")
+
+
+def test_excels_serial_numbers_are_dates_in_a_column_of_dates(X):
+    serials = [45291, 45323, 45355] * 4
+    for written in (serials, [*serials[:-1], "2024-03-04"]):
+        data = read_studies(X.assign(visit_date=written), covariates="visit_date")
+        assert data.covariates["visit_date"].tolist() == VISITS.tolist()
+    assert read_studies(X.assign(RunDate=serials), study="RunDate").study.iloc[0] == "2023-12-31"
+    other = X.assign(income=serials, birth_date=np.arange(12) + 1950)
+    numbers = read_studies(other, covariates="income,birth_date").covariates
+    assert numbers.iloc[0].tolist() == [45291, 1950]
+    unclaimed = X.assign(**{"Sample date": serials, "HLA-DOB": 5000 + X["TP53"]})
+    assert read_studies(unclaimed).X.columns.tolist() == [*GENES, "HLA-DOB"]
 
 
 def test_two_digit_years_are_in_the_past(X):

@@ -53,6 +53,7 @@ SAVED = {
     "thousands commas": CLEAN.replace("3000", '"3,000"'),
     "thousands spaces": EUROPEAN.replace("3000", "3\u202f000"),
     "typographic minus": CLEAN.replace("-2", "\u22122"),
+    "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
     "separator line": "sep=;\n" + EUROPEAN,
     "title": "Results, second run\n\n" + CLEAN,
     "title like a short header": "Results, second run, 2024\n" + CLEAN,

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from factorloom.errors import InputError
-from factorloom.labels import MISSING_WORDS
+from factorloom.labels import MISSING_WORDS, tidy_text
 
 DecimalMark = Literal[",", "."] | None
-# What a value is. BELOW is under a detection limit, and MISWRITTEN has the wrong decimal mark.
+# What a value is. BELOW is under a detection limit, and MISWRITTEN has a wrong mark or sign.
 MISSING, NUMBER, BELOW, MISWRITTEN, WORDS = range(5)
 
 _NUMBER = r"(?i)^[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity)$"
@@ -20,6 +20,8 @@ _COMMAS_GROUP = r"^[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?$"
 _POINTS_GROUP = r"^[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?$"
 _SPACES_GROUP = r"(\d)[ '\x{2019}\x{a0}\x{202f}](\d{3})"
 _COMMA_DECIMAL = r"(?i)^[+-]?[\d.]*,\d+(e[+-]?\d+)?$"
+# As accountants write negative numbers. In a laboratory, brackets may as well mark an estimate.
+_ODD_SIGN = r"^\(\d[\d.,]*\)$|^\d[\d.,]*-$"
 _LIMIT_WORD = (
     r"(?:(?:[<≤]=?|below)\s*(?:l?lo[dq]|[lm]?[dq]l|(?:detection )?limit)|bl(?:l?o)?q|blod|b[dq]l)"
 )
@@ -97,6 +99,8 @@ def judge_numbers(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 def fault(value: object, kind: int, mark: DecimalMark) -> str:
     """Why a value was not read."""
+    if re.match(_ODD_SIGN, str(value).strip()):
+        return f"{value!r} may be negative. If so, write it with a minus in front."
     problem = {
         ",": "has a decimal point, but other numbers have decimal commas",
         ".": "has a decimal comma, but other numbers have decimal points",
@@ -132,7 +136,9 @@ def _read_written(written: pa.Array, mark: DecimalMark) -> tuple[np.ndarray, np.
     is_read = _matches(plain, _NUMBER)
     if mark == ",":
         is_read = is_read & (~_contains(text, ".") | _matches(text, _POINTS_GROUP))
-    alike = _matches(text, f"{_NUMBER}|{_COMMAS_GROUP}|{_POINTS_GROUP}|{_COMMA_DECIMAL}")
+    alike = _matches(
+        text, f"{_NUMBER}|{_COMMAS_GROUP}|{_POINTS_GROUP}|{_COMMA_DECIMAL}|{_ODD_SIGN}"
+    )
     kinds = np.select(
         [absent, is_read & ~below, is_read, alike], [MISSING, NUMBER, BELOW, MISWRITTEN], WORDS
     )
@@ -140,7 +146,7 @@ def _read_written(written: pa.Array, mark: DecimalMark) -> tuple[np.ndarray, np.
 
 
 def _tidy(text: pa.Array) -> pa.Array:
-    text = pc.replace_substring(pc.utf8_trim_whitespace(text), "\N{MINUS SIGN}", "-")
+    text = pc.replace_substring(tidy_text(text), "\N{MINUS SIGN}", "-")
     for _ in range(2):  # neighbouring groups overlap
         text = pc.replace_substring_regex(text, _SPACES_GROUP, r"\1\2")
     missing = pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS, text.type))

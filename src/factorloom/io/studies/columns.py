@@ -38,9 +38,9 @@ DESIGN = re.compile(
     r"|response|label|group|condition|treatment|diagnosis|disease|plate|year|visit|replicate"
     r"|(survey|sample|sampling)_weight|" + "|".join(STUDY_NAMES)
 )
-_DATE_NAME = re.compile(r"(\w+_)?(date|birthdate|dob)(_\w+)?")
+DATE_NAME = re.compile(r"(\w+_)?(birth)?date(_\w+)?|dob")
 SAMPLE_FACT = re.compile(
-    rf"{DESIGN.pattern}|{_DATE_NAME.pattern}|(\w+_)?id|index|row|class|target|total|sum|mean|average"
+    rf"{DESIGN.pattern}|(\w+_)?id|index|row|class|target|total|sum|mean|average"
 )
 _BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z]{2})(?=[A-Z])")
 _SLIPS = re.compile(r"\.$|\b0(?=\d/)")
@@ -214,7 +214,7 @@ def _as_dates(column: pd.Series, form: str | None) -> pd.Series | None:
 def _without_serials(labels: Iterable[str], name: str) -> pd.Series:
     """Dates in place of Excel's numbers for them. Only a column's name tells those from others."""
     text = pd.Series(list(labels), dtype=object, name=name)
-    if _DATE_NAME.fullmatch(plain_name(name)):
+    if DATE_NAME.fullmatch(plain_name(name)):
         is_serial = matches(text, re.compile(_SERIAL))
         days = pd.to_datetime(text[is_serial].astype(float), unit="D", origin=_EXCEL_EPOCH)
         text[is_serial] = days.dt.round("s").astype(str).astype(object)

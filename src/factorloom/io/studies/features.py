@@ -13,15 +13,8 @@ import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.numbers import BELOW, MISSING, WORDS, judge_numbers
-from factorloom.io.studies.columns import (
-    SAMPLE_FACT,
-    SAMPLE_ID,
-    are_codes,
-    matches,
-    plain_name,
-    refuse_repeats,
-    stems,
-)
+from factorloom.io.studies import columns
+from factorloom.io.studies.columns import SAMPLE_FACT, SAMPLE_ID, matches, plain_name, stems
 from factorloom.io.studies.files import LoadedTable, Reading, StudyFile
 from factorloom.io.tables import open_table
 
@@ -53,14 +46,14 @@ class StudyData:
     """
 
     X: pd.DataFrame
-    study: pd.Series | None
-    covariates: pd.DataFrame | None
-    outcomes: pd.DataFrame | None
     annotations: pd.DataFrame
     source: pd.Series
+    study: pd.Series | None = None
+    subject: pd.Series | None = None
+    covariates: pd.DataFrame | None = None
+    outcomes: pd.DataFrame | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    subject: pd.Series | None = None
     views: pd.Series | None = None
     limits: pd.Series | None = None
 
@@ -99,7 +92,7 @@ def split(
         X, facts = X[keep], facts[keep]
     facts = facts.loc[:, ~facts.columns.duplicated()]
     source = pd.Series(name, X.index, name="study")
-    return StudyData(X, None, None, None, facts, source, limits=limits)
+    return StudyData(X, facts, source, limits=limits)
 
 
 def _hold_labels(table: LoadedTable) -> np.ndarray:
@@ -108,7 +101,7 @@ def _hold_labels(table: LoadedTable) -> np.ndarray:
     found = (n_words > 0) & (2 * n_words >= (table.kinds != MISSING).sum(axis=0))
     if not table.is_turned:
         for at in np.flatnonzero((n_words > 0) & ~found).tolist():
-            found[at] = are_codes(table.labels(at).nunique(), len(table))
+            found[at] = columns.are_codes(table.labels(at).nunique(), len(table))
     return found
 
 
@@ -207,8 +200,8 @@ def _screen(X: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     A name that is merely unlike the others sets nothing aside: XIST and glucose are features.
     """
     names = X.columns.tolist()
-    is_fact, is_doubtful = _screen_names(names)
     values = X.to_numpy()[:: max(1, len(X) // 200)]
+    is_fact, is_doubtful = _screen_names(names, values)
     is_whole = _whole_among_fractions(values, is_fact)
     is_odd = is_fact | is_doubtful | is_whole | _far_larger(values) | _words_among_symbols(names)
 
@@ -226,9 +219,10 @@ def _screen(X: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     return is_fact, is_doubtful | X.columns.isin(outside_the_series(names))
 
 
-def _screen_names(names: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _screen_names(names: list[str], values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     plain = list(map(plain_name, names))
     is_fact = matches(plain, SAMPLE_FACT) | matches(plain, SAMPLE_ID)
+    is_fact |= matches(plain, columns.DATE_NAME) & ~(values < 1000).any(axis=0)  # not the fruit
     is_doubtful = matches(plain, _DOUBTFUL)
     # Where most columns are named so, that is how this table names its features.
     is_fact &= (is_fact.mean() < 0.8) & ~matches(names, _SYMBOL)
@@ -265,9 +259,10 @@ def outside_the_series(names: Sequence[str]) -> list[str]:
     return [names[at] for at in lone.tolist()] if are_few else []
 
 
-def censor(data: StudyData, declared: pd.Series, reading: Reading) -> None:
-    """Raise each value under a limit to it. A limit is the greater of the stated and `declared`."""
+def censor(data: StudyData, given: Limits, features: pd.Index, reading: Reading) -> None:
+    """Raise each value under a limit to it: the stated one, or the `given` if that is greater."""
     X = data.X
+    declared = _declared_limits(given, features, reading.warnings)
     stated = pd.Series(data.limits, dtype=float)
     limits = np.fmax(stated.reindex(X.columns).to_numpy(), declared.reindex(X.columns).to_numpy())
     if np.isnan(limits).all():
@@ -304,7 +299,7 @@ def _implied_limits(X: pd.DataFrame, unstated: np.ndarray, warnings: list[str]) 
     return least[unstated] - _JUST_UNDER * np.abs(least[unstated])
 
 
-def declared_limits(limits: Limits, features: pd.Index, warnings: list[str]) -> pd.Series:
+def _declared_limits(limits: Limits, features: pd.Index, warnings: list[str]) -> pd.Series:
     """The user's limits, under the features' names."""
     if limits is None or isinstance(limits, int | float | np.number):
         return pd.Series(limits, features, float)
@@ -321,7 +316,7 @@ def declared_limits(limits: Limits, features: pd.Index, warnings: list[str]) -> 
     given = pd.Series(table.without(0).to_numbers()[:, 0], table.labels(0).fillna("").tolist())
     spelling = {name.casefold(): name for name in features}
     given = given.rename(lambda n: n if n in features else spelling.get(n.casefold(), n))
-    refuse_repeats(given.index, "feature", table.source)
+    columns.refuse_repeats(given.index, "feature", table.source)
     if len(unknown := given.index.difference(features)):
         problem = f"{table.source} has limits for {name_some(unknown)}, which are no features."
         if len(unknown) == len(given):

@@ -241,7 +241,7 @@ def _from_anndata(data: "AnnData", reading: Reading, name: str) -> StudyFile:
 
 
 @dataclass(frozen=True)
-class _Cells:
+class Cells:
     """Columns as they were written. `rows` are what messages call each row, such as its line."""
 
     names: list[str]
@@ -275,22 +275,15 @@ class LoadedTable:
 
     source: str
     names: list[str]
-    cells: _Cells
+    cells: Cells
     down: np.ndarray
     across: np.ndarray
     is_turned: bool = False
 
     @classmethod
-    def of(
-        cls,
-        source: str,
-        names: list[str],
-        columns: list[pa.Array],
-        rows: pd.Index,
-        mark: DecimalMark,
-    ) -> "LoadedTable":
-        cells = _Cells(names, columns, rows, mark)
-        return cls(source, names, cells, np.arange(len(rows)), np.arange(len(names)))
+    def of(cls, source: str, cells: Cells) -> "LoadedTable":
+        down, across = np.arange(len(cells.rows)), np.arange(len(cells.names))
+        return cls(source, cells.names, cells, down, across)
 
     @classmethod
     def read(cls, table: Table) -> "LoadedTable":
@@ -302,7 +295,7 @@ class LoadedTable:
         with tables.reading(table.name):
             columns = list(map(_whole, zip(*(rows.columns for rows in batches), strict=True)))
         rows = pd.Index(lines, name=table.row_word)
-        read = cls.of(table.name, table.names, columns, rows, table.decimal_mark)
+        read = cls.of(table.name, Cells(table.names, columns, rows, table.decimal_mark))
         return read.select([at for at, n in enumerate(read.names) if n or read.labels(at).count()])
 
     @classmethod
@@ -311,7 +304,7 @@ class LoadedTable:
         codes, kinds = pd.factorize(frame.dtypes)
         blocks = [_arrays(frame.loc[:, codes == code]) for code in range(len(kinds))]
         columns = [next(blocks[code]) for code in codes]
-        return cls.of(source, list(map(str, frame.columns)), columns, frame.index, None)
+        return cls.of(source, Cells(list(map(str, frame.columns)), columns, frame.index))
 
     def __len__(self) -> int:
         return len(self.down)

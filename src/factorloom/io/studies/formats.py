@@ -15,7 +15,15 @@ import pyarrow as pa
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns
 from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
-from factorloom.io.studies.files import LoadedTable, Reading, Source, StudyFile, check_size, load
+from factorloom.io.studies.files import (
+    Cells,
+    LoadedTable,
+    Reading,
+    Source,
+    StudyFile,
+    check_size,
+    load,
+)
 from factorloom.io.studies.ids import Ids, find_id_column
 
 Sources: TypeAlias = "Source | Sequence[Source] | Mapping[str, Source]"
@@ -201,7 +209,7 @@ def _recognise(file: StudyFile, reading: Reading) -> _Tool | None:
         others = _columns_like(table, f"{tool.has}|{tool.others}")
         asked = [_measure(reading.values)] if reading.values and not tool.value else tool.samples
         for pattern in asked:
-            if (usual := _columns_like(table, pattern) & ~others).any():
+            if (usual := _columns_like(table, pattern) & ~others).any() or tool.value:
                 file.ids_at, file.usual_samples = pointed.index(has[0]), usual
                 return tool
     return _Tool("HTSeq", "") if _rows_like(table, 0, _TOTALS).any() else None
@@ -334,7 +342,7 @@ def _widen(file: StudyFile, roles: list[str], reading: Reading, detail: str = ""
     values = table.column(place[roles[2]])
     arrays += [values.take(pa.array(rows, mask=rows < 0)) for rows in row_of]
     index = pd.Index(samples.tolist(), name=roles[0])
-    wide = LoadedTable.of(file.name, [*facts, *features], arrays, index, table.cells.mark)
+    wide = LoadedTable.of(file.name, Cells([*facts, *features], arrays, index, table.cells.mark))
     reading.notes.append(
         f"{file.name} is long: its samples, features and values are {name_some(roles)}."
     )

@@ -21,6 +21,8 @@ from factorloom.labels import tidy_labels
 MOST_LISTED = 60
 SAY_WHICH_WAY = "Say where the features are, with --features-in rows or --features-in columns."
 _AROUND_A_NAME = re.compile(r"^.*[/\\]|(\.[A-Za-z]\w*)+$")
+# What the samples would be called, for each orientation and column of row names.
+_Offers = dict[tuple[Orientation, int | None], "Ids"]
 
 
 class _Pairing(NamedTuple):
@@ -62,14 +64,13 @@ def match_sheet(file: StudyFile, sheet: LoadedTable, reading: Reading) -> None:
     _check_loose_matches(pairs, file.name, sheet.source, reading.notes)
 
 
-def _ids_in_table(file: StudyFile, reading: Reading) -> dict[tuple[Orientation, int | None], "Ids"]:
-    """What the samples would be called, for each orientation and column of row names."""
+def _ids_in_table(file: StudyFile, reading: Reading) -> _Offers:
     if file.samples is not None:
         return {("columns", None): Ids(file.samples)}
     table = file.table
-    offers: dict[tuple[Orientation, int | None], Ids] = {}
+    offers: _Offers = {}
     if file.features_in != "rows":
-        usual = [find_id_column(table, reading.facts) or 0, 0, first_distinct_text(table) or 0]
+        usual = [find_id_column(table, reading.facts) or 0, 0, distinct_text(table) or 0]
         for at in dict.fromkeys(usual if file.ids_at is None else [file.ids_at]):
             offers["columns", at] = Ids(table.labels(at))
     if file.features_in != "columns":
@@ -90,10 +91,7 @@ def _ids_in_sheet(sheet: LoadedTable, reading: Reading) -> dict[int, "Ids"]:
 
 
 def _find_rows(
-    file: StudyFile,
-    offers: dict[tuple[Orientation, int | None], "Ids"],
-    lists: dict[int, "Ids"],
-    n_listed: int,
+    file: StudyFile, offers: _Offers, lists: dict[int, "Ids"], n_listed: int
 ) -> dict[_Pairing, np.ndarray]:
     """Each id's row in the sheet. They are matched loosely if most of it is left over."""
     found = {_Pairing(at, *way): offers[way].find_in(lists[at]) for at in lists for way in offers}
@@ -180,7 +178,7 @@ def find_id_column(table: LoadedTable, taken: Sequence[str] = ()) -> int | None:
     return 0 if numbered and fractions and not columns.SAMPLE_FACT.fullmatch(free[0]) else None
 
 
-def first_distinct_text(table: LoadedTable) -> int | None:
+def distinct_text(table: LoadedTable) -> int | None:
     """The first column of text that mostly tells the rows apart, unlike a chromosome or a class."""
     top = table.take(slice(1000))
     for at in np.flatnonzero(top.share_of_numbers() <= 0.5)[:10].tolist():

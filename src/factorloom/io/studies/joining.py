@@ -133,7 +133,7 @@ def stack(parts: list[StudyData], files: list[StudyFile], notes: list[str]) -> S
             )
     X.index = facts.index = source.index = ids
     limits = pd.concat(part.limits for part in parts).groupby(level=0).max()
-    return StudyData(X, None, None, None, facts, source, limits=limits)
+    return StudyData(X, facts, source, limits=limits)
 
 
 def _match_features(
@@ -249,7 +249,7 @@ def side_by_side(
         X.columns = pd.Index(views + ":" + X.columns.to_numpy(object), dtype=str)
         notes.append("The assays share feature names, so each now starts with its assay's name.")
     source = pd.Series("+".join(assays), ids, name="study")
-    data = StudyData(X, None, None, None, facts, source, limits=pd.Series(limits, X.columns, float))
+    data = StudyData(X, facts, source, limits=pd.Series(limits, X.columns, float))
     data.views = pd.Series(views, X.columns, name="view") if len(set(views)) > 1 else None
     return data
 

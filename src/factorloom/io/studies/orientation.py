@@ -14,23 +14,10 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 from factorloom.io.numbers import NUMBER
 from factorloom.io.studies import columns
-from factorloom.io.studies.columns import (
-    find_columns,
-    matches,
-    names_within,
-    plain_name,
-    refuse_repeats,
-    stems,
-)
+from factorloom.io.studies.columns import matches, plain_name, stems
 from factorloom.io.studies.features import outside_the_series
 from factorloom.io.studies.files import LoadedTable, Orientation, Reading, StudyFile
-from factorloom.io.studies.ids import (
-    SAY_WHICH_WAY,
-    Ids,
-    find_id_column,
-    first_distinct_text,
-    match_sheet,
-)
+from factorloom.io.studies.ids import SAY_WHICH_WAY, Ids, distinct_text, find_id_column, match_sheet
 from factorloom.io.studies.joining import UNSETTLED, name_assays, prefixes
 
 # Labels that settle which side they are on.
@@ -54,7 +41,7 @@ def find_samples(files: dict[str, StudyFile], sheet: LoadedTable | None, reading
         if file.features_in == "auto":
             file.features_in = reading.features_in
         if reading.id_column is not None and file.samples is None:
-            file.ids_at = names.index(find_columns([reading.id_column], names, "--id")[0])
+            file.ids_at = names.index(columns.find_columns([reading.id_column], names, "--id")[0])
         if sheet is not None:
             match_sheet(file, sheet, reading)
         elif file.lacks_header:
@@ -121,7 +108,7 @@ def _by_named_columns(table: LoadedTable, named: list[str]) -> Orientation | Non
 
 def _has_feature_column(table: LoadedTable, only_first: bool) -> bool:
     """Whether the first column, or the first of distinct text, has a name such as gene."""
-    at = None if only_first else first_distinct_text(table)
+    at = None if only_first else distinct_text(table)
     if at and table.labels(at)[:20].is_unique and _names_features(table.names[at]):
         return True
     # A nutrient called "protein" is a feature, where a column of protein names is text.
@@ -175,12 +162,14 @@ def _may_be_turned(table: LoadedTable, says_sample: bool = False) -> bool:
         return header_like_samples
     # Samples are mostly numbered, as in P1, P2. Where both sides are, only the letters can tell.
     down, across = set(stems(table.labels(at)[:200].dropna())), set(stems(table.names[1:]))
+    if down <= _MADE_UP_FEATURES or across == {"s0"}:
+        return down != across
     if across <= _MADE_UP_FEATURES or down <= _MADE_UP_SAMPLES:
         return False
     rows_numbered = len(down) <= 3 and not any("0.0" in stem for stem in down)
     header_numbered = len(across) <= 3 and 3 * len(across) < table.width
     if not is_tall:
-        return header_like_samples and not rows_numbered
+        return header_like_samples
     if says_sample:
         return header_numbered and not rows_numbered
     return header_numbered or not rows_numbered
@@ -195,8 +184,9 @@ def _by_levels(table: LoadedTable) -> Orientation | None:
     ranks = pd.Series(values.ravel()).rank()
     ranked = pd.DataFrame(ranks.to_numpy().reshape(values.shape))
     across, down = (ranked.mean(axis=axis).var(ddof=0) for axis in (0, 1))
-    # Means of k values explain 1/k of the variance by chance, so a narrow table must show more.
-    least = ranks.var(ddof=0) * (0.5 if min(values.shape) >= 6 else 0.8)
+    # Means of k values explain 1/k of the variance by chance, so those of a few must show more.
+    k = values.shape[0 if across > down else 1]
+    least = ranks.var(ddof=0) * (0.5 if k >= 6 else 0.8)
     if max(across, down) > max(5 * min(across, down), least):
         return "columns" if across > down else "rows"
     return None
@@ -308,7 +298,7 @@ def _feature_column(file: StudyFile) -> int | None:
     table, first = file.table, file.table.names[0]
     if _names_features(first) or plain_name(first) == "id":
         return 0
-    if (at := first_distinct_text(table)) is not None:
+    if (at := distinct_text(table)) is not None:
         return at
     if (is_text := table.share_of_numbers() <= 0.5).any():
         return int(is_text.argmax())
@@ -323,7 +313,9 @@ def _sample_columns(file: StudyFile, features_at: int | None, reading: Reading) 
     header = pd.Index(file.table.names, dtype=object)
     plain = header.map(plain_name)
     is_text = file.table.share_of_numbers() <= 0.5
-    allowed = (np.arange(len(header)) != features_at) & ~plain.isin(names_within(reading.exclude))
+    allowed = (np.arange(len(header)) != features_at) & ~plain.isin(
+        columns.names_within(reading.exclude)
+    )
     is_sample = allowed & ~is_text & (header != "") & ~matches(plain, columns.FEATURE_FACT)
     if file.usual_samples is not None:
         is_sample &= file.usual_samples
@@ -365,14 +357,10 @@ def _refuse_repeated_rows(file: StudyFile, reading: Reading) -> None:
     if file.samples is None:
         return
     rows = file.samples if file.features_in == "columns" else pd.Index(file.table.names)
-    if (
-        len(rows) > 10
-        and not (rows.is_unique or reading.duplicates)
-        and 2 * rows.nunique() <= len(rows)
-    ):
+    if len(rows) > 10 and 2 * len(rows.unique()) <= len(rows) and not reading.duplicates:
         raise InputError(
             f"{file.name} repeats most names of its rows, such as {rows[0]!r}. If it has a row "
             "for each value, add --long SAMPLE,FEATURE,VALUE. If not, name the column of ids "
             "with --id, or merge the features with --duplicates."
         )
-    refuse_repeats(file.samples, "sample", file.name)
+    columns.refuse_repeats(file.samples, "sample", file.name)

@@ -13,14 +13,7 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies import columns, joining
 from factorloom.io.studies.columns import find_columns, plain_name, refuse_repeats
-from factorloom.io.studies.features import (
-    Limits,
-    StudyData,
-    censor,
-    declared_limits,
-    set_aside,
-    split,
-)
+from factorloom.io.studies.features import Limits, StudyData, censor, set_aside, split
 from factorloom.io.studies.files import LoadedTable, Orientation, Reading, StudyFile, load_sheet
 from factorloom.io.studies.formats import Sources, load_studies
 from factorloom.io.studies.ids import upright
@@ -172,8 +165,7 @@ def read_studies(
     _match_names(files, fitted, reading.notes)
     data, roles = _join(files, sheet, asked, features, study is None, reading)
     _take_roles(data, roles, categorical, date_format, reading)
-    known = data.X.columns if fitted is None else fitted
-    censor(data, declared_limits(limits, known, reading.warnings), reading)
+    censor(data, limits, data.X.columns if fitted is None else fitted, reading)
     if log:
         _take_log(data)
     data.notes, data.warnings = list(dict.fromkeys(reading.notes)), reading.warnings
