@@ -200,11 +200,12 @@ def _read(table: Table, reading: Reading) -> "LoadedTable":
 
 def _from_frame(frame: pd.DataFrame, name: str, reading: Reading) -> "LoadedTable":
     """An index other than the default one is a column, as row names in a file are."""
+    ids = frame.iloc[:, :0]  # apart from the values, which reset_index would copy
     if frame.index.name is not None or not isinstance(frame.index, pd.RangeIndex):
-        frame = frame.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
-    frame = frame.copy(deep=False)
-    frame.index = pd.RangeIndex(1, len(frame) + 1)
-    return LoadedTable.from_frame(frame, name).blanked(reading.missing_anywhere)
+        ids = ids.reset_index(names=[n or "" for n in frame.index.names], allow_duplicates=True)
+    names = list(map(str, [*ids.columns, *frame.columns]))
+    cells = Cells(names, _arrays(ids) + _arrays(frame), pd.RangeIndex(1, len(frame) + 1))
+    return LoadedTable.of(name, cells).blanked(reading.missing_anywhere)
 
 
 def _read_anndata(path: Path) -> "AnnData":
@@ -301,10 +302,7 @@ class LoadedTable:
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, source: str) -> "LoadedTable":
         """A DataFrame's columns. Its index names the rows in messages."""
-        codes, kinds = pd.factorize(frame.dtypes)
-        blocks = [_arrays(frame.loc[:, codes == code]) for code in range(len(kinds))]
-        columns = [next(blocks[code]) for code in codes]
-        return cls.of(source, Cells(list(map(str, frame.columns)), columns, frame.index))
+        return cls.of(source, Cells(list(map(str, frame.columns)), _arrays(frame), frame.index))
 
     def __len__(self) -> int:
         return len(self.down)
@@ -407,8 +405,14 @@ class LoadedTable:
         return (text.slice(at * len(self), len(self)) for at in range(self.width))
 
 
-def _arrays(frame: pd.DataFrame) -> Iterator[pa.Array]:
-    """The columns of a frame of one dtype. Plain numbers need no Series made of each."""
+def _arrays(frame: pd.DataFrame) -> list[pa.Array]:
+    codes, kinds = pd.factorize(frame.dtypes)
+    blocks = [_arrays_of_one_type(frame.loc[:, codes == code]) for code in range(len(kinds))]
+    return [next(blocks[code]) for code in codes]
+
+
+def _arrays_of_one_type(frame: pd.DataFrame) -> Iterator[pa.Array]:
+    """Plain numbers need no Series made of each."""
     kind = frame.dtypes.iloc[0]
     if isinstance(kind, np.dtype) and kind.kind in "iuf":
         yield from (pa.array(values, from_pandas=True) for values in frame.to_numpy().T)
