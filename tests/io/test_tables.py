@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorloom.errors import InputError
-from factorloom.io.studies.table import LoadedTable
+from factorloom.io.studies.files import LoadedTable
 from factorloom.io.tables import open_table
 
 CLEAN = "id,group,a,b\n007,NA,1.5,-2\nµ2,1-Mar,0.25,3000\n1e5,TRUE,NA,4\n"
@@ -53,6 +53,7 @@ SAVED = {
     "thousands commas": CLEAN.replace("3000", '"3,000"'),
     "thousands spaces": EUROPEAN.replace("3000", "3\u202f000"),
     "typographic minus": CLEAN.replace("-2", "\u22122"),
+    "full-width digits": CLEAN.replace("1.5", "\uff11\uff0e\uff15"),
     "separator line": "sep=;\n" + EUROPEAN,
     "title": "Results, second run\n\n" + CLEAN,
     "title like a short header": "Results, second run, 2024\n" + CLEAN,
