@@ -14,7 +14,8 @@ from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.reader import read_molecules
 from factorloom.io.molecules.spatialdata import choose_points, choose_shapes
 from factorloom.labels import encode_labels
-from factorloom.studies.estimator import FactorRegression, read_for_model
+from factorloom.studies.estimator import FactorRegression
+from factorloom.studies.storage import read_for_model
 from factorloom.tissue.estimator import Spillover
 
 if TYPE_CHECKING:

@@ -222,3 +222,13 @@ def test_apply_repeats_the_fits_missing_markers_and_merging(run, table):
     )
     run(*APPLY, "--delimiter", "~")
     assert_close(result("new/scores.csv"), result("out/scores.csv"))
+
+
+def test_a_model_of_excels_numbers_for_dates_scores_them_as_it_was_fitted(run, table):
+    X = table.iloc[:, 3:]
+    visits = pd.DataFrame({"visit_date": 45_000 + 100 * X.iloc[:, 0].round()})
+    model = fl.FactorRegression(2).fit(X, covariates=visits)
+    model.save("model.h5")
+    visits.join(X).to_csv("new.csv")
+    run("studies", "apply", "model.h5", "new.csv", "-o", "new")
+    assert_close(result("new/scores.csv"), model.transform(X, covariates=visits))

@@ -20,7 +20,8 @@ from factorloom.parallel import in_background
 from factorloom.progress import progress_bar
 from factorloom.report import study_tables, study_words
 from factorloom.report.studies import labels_of, write_new_samples_report
-from factorloom.studies.estimator import FactorRegression, read_for_model
+from factorloom.studies.estimator import FactorRegression
+from factorloom.studies.storage import read_for_model
 from factorloom.studies.validation import Validation, validate_studies
 
 

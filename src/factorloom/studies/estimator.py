@@ -31,7 +31,6 @@ from factorloom.studies.gaussian import StudyGaussian
 from factorloom.studies.results import Results
 from factorloom.studies.samples import Assays, ByFeature, Samples
 from factorloom.studies.settings import FitSettings, Rank, check_choice
-from factorloom.studies.storage import read_for_model as read_for_model
 from factorloom.studies.training import Training
 
 # BLAS gets threads only for a table with more values and features than these. On smaller products,

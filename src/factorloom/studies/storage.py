@@ -41,6 +41,7 @@ ASSAYS = {
     "undetected_markers": "markers",
 }  # fmt: skip
 SCALE = {"reference": "reference", "logged": "logged", "by_total": "by_total"}
+_EXCEL_DAY_OF_1970 = 25_569
 
 
 def save(model: Results, settings: Mapping[str, Any], path: str | PathLike[str]) -> None:
@@ -187,6 +188,11 @@ def read_for_model(
     )
     if data.covariates is not None:
         data.covariates.columns = list(levels)
+        # Dates count days from 1970, and a model may have been fitted to Excel's numbers for them.
+        for name, dates in data.covariates.select_dtypes("datetime").items():
+            days = (dates - pd.Timestamp(0)) / pd.Timedelta(days=1)
+            if model.covariate_means_[name] - days.mean() > _EXCEL_DAY_OF_1970 / 2:
+                data.covariates[name] = days + _EXCEL_DAY_OF_1970
     if as_study is not None:
         data.study = pd.Series(as_study, data.X.index, name="study")
     elif data.study is None:
