@@ -1,7 +1,9 @@
-"""Polygons of many cells at once: packing, repair, and the distance from points to them.
+"""Polygons of many cells at once: packing, repair, which holds a point, and how far off it is.
 
 A packed shape is one ring: a letter for the type of float, and then each vertex's x and y. Shapes
-with holes or pieces are few, and stay Shapely's among the packed ones.
+with holes or pieces are few, and stay Shapely's among the packed ones. A ring of 25 vertices takes
+a quarter of the memory of a Shapely polygon, and unlike a ragged array can be indexed and joined
+by pandas.
 
 Points and edges are ragged: those of cell i are `starts[i] : starts[i + 1]`.
 """
@@ -9,24 +11,28 @@ Points and edges are ragged: those of cell i are `starts[i] : starts[i + 1]`.
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import shapely
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from shapely import GeometryType
 
 from factorloom.compiling import compiler, vectorised
 
-_SHAPES_AT_ONCE = 20_000
+OUTSIDE, IN_SEVERAL = -1, -2
+_SHAPES_AT_ONCE = 20_000  # about 20 MB in Shapely
+_SQUARES_PER_SHAPE = 16  # bounds a grid's memory where the shapes are few and far apart
 
 
-def pack_rings(xy: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+def _pack_rings(xy: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Rings of these sizes, in single precision if that loses nothing."""
     with np.errstate(over="ignore"):
-        xy = single if np.array_equal(single := xy.astype(np.float32), xy) else xy
-    letter, values, ends = xy.dtype.char.encode(), xy.tobytes(), 2 * xy.itemsize * sizes.cumsum()
+        single = xy.astype(np.float32)
+    if np.array_equal(single, xy):
+        xy = single
+    letter, values = xy.dtype.char.encode(), xy.tobytes()
+    ends = 2 * xy.itemsize * sizes.cumsum()
     return np.fromiter((letter + values[a:b] for a, b in pairwise([0, *ends.tolist()])), object)
 
 
@@ -35,7 +41,7 @@ def pack(shapes: np.ndarray) -> np.ndarray:
     plain, packed = shapely.get_type_id(shapes) == shapely.GeometryType.POLYGON, shapes.copy()
     plain &= shapely.get_num_interior_rings(shapes) == 0
     rings = shapes[plain]
-    packed[plain] = pack_rings(shapely.get_coordinates(rings), shapely.get_num_coordinates(rings))
+    packed[plain] = _pack_rings(shapely.get_coordinates(rings), shapely.get_num_coordinates(rings))
     return packed
 
 
@@ -78,7 +84,7 @@ def shape_rows(shapes: np.ndarray) -> pd.DataFrame:
     )
 
 
-def fill(xy: np.ndarray, sizes: np.ndarray, owner: np.ndarray) -> np.ndarray:
+def _fill(xy: np.ndarray, sizes: np.ndarray, owner: np.ndarray) -> np.ndarray:
     """A shape for each owner 0, 1, ... of the rings of these sizes. A ring in another is a hole."""
     edges = np.append(0, np.cumsum(sizes))
     broken = sizes < 3
@@ -100,21 +106,21 @@ def fill(xy: np.ndarray, sizes: np.ndarray, owner: np.ndarray) -> np.ndarray:
     return shapes
 
 
-def from_rings(shapes: Iterable[Iterable[Any]]) -> np.ndarray:
-    """As `fill`, from each shape's rings, and each ring's rows of x and y."""
-    drawn = [[np.asarray(ring, float)[:, :2] for ring in rings if len(ring)] for rings in shapes]
-    drawn = [rings or [np.zeros((1, 2))] for rings in drawn]
+def from_rings(shapes: Iterable[Iterable[ArrayLike]]) -> np.ndarray:
+    """As `_fill`, from each shape's rings, and each ring's rows of x and y."""
+    arrays = ([np.asarray(ring, float) for ring in rings] for rings in shapes)
+    drawn = [[r[:, :2] for r in rings if len(r)] or [np.zeros((1, 2))] for rings in arrays]
     flat = [ring for rings in drawn for ring in rings]
     owner = np.repeat(np.arange(len(drawn)), list(map(len, drawn)))
-    return fill(np.concatenate([np.empty((0, 2)), *flat]), np.fromiter(map(len, flat), int), owner)
+    return _fill(np.concatenate([np.empty((0, 2)), *flat]), np.fromiter(map(len, flat), int), owner)
 
 
 def trace(xy: np.ndarray, sizes: np.ndarray) -> pd.DataFrame:
     """`shape_rows` for outlines of these sizes. Most are plainly valid, and need no Shapely."""
     plain = _are_stars(xy.astype(float).view(complex)[:, 0], sizes.cumsum())
     rest, rows = xy[np.repeat(~plain, sizes)], shape_rows(np.full(len(sizes), None))
-    others = shape_rows(fill(rest, *_split_rings(rest, sizes[~plain])))
-    shapes, mended = pack_rings(xy, sizes), np.zeros(len(sizes), bool)
+    others = shape_rows(_fill(rest, *_split_rings(rest, sizes[~plain])))
+    shapes, mended = _pack_rings(xy, sizes), np.zeros(len(sizes), bool)
     shapes[~plain], mended[~plain] = others["shape"], others["mended"]
     return rows.assign(shape=shapes, mended=mended)
 
@@ -165,6 +171,94 @@ def unite(packed: np.ndarray, group: np.ndarray) -> np.ndarray:
     return united
 
 
+class Grid:
+    """Finds the cell that holds a point, by listing the shapes that reach into each square.
+
+    Shapes lie in layers, such as planes or images, and each layer has squares of its own.
+    It is several times as fast as Shapely's STRtree, for which each point must be an object.
+    """
+
+    def __init__(self, packed: np.ndarray, cells: np.ndarray, layers: np.ndarray) -> None:
+        turns = (_flatten(packed[turn]) for turn in in_turns(len(packed)))
+        flat = map(np.concatenate, zip(*turns, strict=True))
+        vertices, ends_ring, sizes, self.bounds, self.areas = flat
+        self._shapes = self.bounds, cells, np.append(0, np.cumsum(sizes)), ends_ring, vertices
+        low, high = self.bounds[:, :2], self.bounds[:, 2:]
+        self.low, self.high = low.min(axis=0), high.max(axis=0)
+        self.n_layers = layers.max() + 1
+
+        # Squares of about half a cell's width, unless they would be too many.
+        extent, most = self.high - self.low, _SQUARES_PER_SHAPE * len(packed) / self.n_layers
+        typical = np.sqrt(np.mean((high - low).max(axis=1) ** 2)) / 2
+        self._step = max(typical, np.sqrt(extent.prod() / most), extent.max() / most)
+        self._size = (extent / self._step).astype(np.intp) + 1
+
+        first = self._squares(low, layers)
+        spans = self._steps(high) - self._steps(low) + 1
+        counts = spans.prod(axis=1)
+        shape = np.repeat(np.arange(len(packed)), counts)
+        within = np.arange(len(shape)) - np.repeat(np.cumsum(counts) - counts, counts)
+        across, down = np.divmod(within, spans[shape, 1])
+        square = first[shape] + across * self._size[1] + down
+        self._listed = shape[np.argsort(square, kind="stable")]
+        # A further layer, which is empty, serves the points that are in none.
+        self._starts = starts_of(square, (self.n_layers + 1) * self._size.prod())
+
+    def locate(self, points: np.ndarray, layers: np.ndarray) -> NDArray[np.int32]:
+        """The cell of each row of x and y, or OUTSIDE, or IN_SEVERAL. A layer may not exist."""
+        layers = np.where((layers < 0) | (layers >= self.n_layers), self.n_layers, layers)
+        squares = self._squares(points, layers)
+        order = np.argsort(squares)  # neighbours in turn, so that their outlines stay in the cache
+        cells, points = np.empty(len(points), np.int32), points.take(order, axis=0)
+        cells[order] = _locate(points, squares[order], self._starts, self._listed, self._shapes)
+        return cells
+
+    def _steps(self, points: np.ndarray) -> np.ndarray:
+        return np.clip((points - self.low) / self._step, 0, self._size - 1).astype(np.intp)
+
+    def _squares(self, points: np.ndarray, layers: np.ndarray) -> np.ndarray:
+        return self._steps(points) @ [self._size[1], 1] + layers * self._size.prod()
+
+
+def _flatten(packed: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The vertices and which of them end a ring; and each shape's size, bounds and area."""
+    shapes, several = unpack(packed), shapely.is_geometry(packed)  # few have several rings
+    vertices, sizes = shapely.get_coordinates(shapes), shapely.get_num_coordinates(shapes)
+    rings = shapely.get_num_coordinates(shapely.get_parts(shapely.boundary(shapes[several])))
+    ends_ring = np.zeros(len(vertices), bool)
+    ends_ring[np.flatnonzero(np.repeat(several, sizes))[np.cumsum(rings) - 1]] = True
+    return vertices, ends_ring, sizes, shapely.bounds(shapes), shapely.area(shapes)
+
+
+@compiler(nogil=True)
+def _locate(
+    points: np.ndarray,
+    squares: np.ndarray,
+    square_starts: np.ndarray,
+    listed: np.ndarray,
+    shapes: tuple[np.ndarray, ...],
+) -> NDArray[np.int32]:
+    bounds, cell, shape_starts, ends_ring, vertices = shapes
+    cells = np.full(len(points), OUTSIDE, np.int32)
+    for row in range(len(points)):
+        x, y = points[row, 0], points[row, 1]
+        for entry in range(square_starts[squares[row]], square_starts[squares[row] + 1]):
+            shape = listed[entry]
+            left, low, right, high = bounds[shape]
+            if not (left <= x <= right and low <= y <= high):
+                continue
+            inside = False  # whether a ray to the right crosses an odd number of edges
+            for at in range(shape_starts[shape], shape_starts[shape + 1] - 1):
+                y0, y1 = vertices[at, 1], vertices[at + 1, 1]
+                if (y0 > y) != (y1 > y) and not ends_ring[at]:
+                    x0, x1 = vertices[at, 0], vertices[at + 1, 0]
+                    inside ^= x < x0 + (y - y0) * (x1 - x0) / (y1 - y0)
+            if inside:
+                alone = cells[row] == OUTSIDE or cells[row] == cell[shape]
+                cells[row] = cell[shape] if alone else IN_SEVERAL
+    return cells
+
+
 @dataclass(frozen=True)
 class Polygons:
     """One shape for each cell, perhaps empty, in pieces or with holes."""
@@ -187,7 +281,7 @@ class Polygons:
         edges = np.concatenate([self.edges[mine], other.edges[theirs]])
         return Polygons(edges[np.argsort(owners, kind="stable")], starts_of(owners, len(chosen)))
 
-    def total(self, by_edge: NDArray[np.float64]) -> NDArray[Any]:
+    def total(self, by_edge: NDArray[np.float64]) -> np.ndarray:
         return np.bincount(self.owners, by_edge, len(self.sizes))
 
     def perimeters(self) -> NDArray[np.float64]:
@@ -198,7 +292,7 @@ class Polygons:
         return np.abs(self.total((x1 - x0) * (y0 + y1 - 2 * y0[self.starts[self.owners]]))) / 2
 
 
-def starts_of(owners: NDArray[Any], n_cells: int) -> NDArray[np.int64]:
+def starts_of(owners: NDArray[np.integer], n_cells: int) -> NDArray[np.int64]:
     return np.concatenate([[0], np.cumsum(np.bincount(owners, minlength=n_cells))])
 
 
@@ -223,7 +317,13 @@ def signed_distances(
 
 @vectorised
 def _nearest_edges(
-    edges: Any, starts: Any, point_starts: Any, x: Any, y: Any, nearest: Any, sign: Any
+    edges: NDArray[np.float32],
+    starts: NDArray[np.int64],
+    point_starts: NDArray[np.int64],
+    x: NDArray[np.float32],
+    y: NDArray[np.float32],
+    nearest: NDArray[np.float32],
+    sign: NDArray[np.float32],
 ) -> None:
     """Lower each point's `nearest` to its squared distance to its cell's edges.
 

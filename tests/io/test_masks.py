@@ -153,11 +153,92 @@ def test_imagej_rois_zipped_unpacked_or_alone(tmp_path):
     assert read_outlines(tmp_path / "RoiSet/box.roi").cells["box"].bounds == (1, 2, 4, 4)
 
 
-def test_cellposes_lines_are_numbered_as_its_labels(tmp_path):
-    (tmp_path / "a_cp_outlines.txt").write_bytes(b"0,0,4,0,4,4\r\n\r\n5,5,7,5,7,7,5,7\r\n\r\n")
-    assert areas(read_outlines(tmp_path / "a_cp_outlines.txt").cells) == {"1": 8, "3": 4}
+@pytest.mark.parametrize("mark", [",", "\t", " ", ";"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_cellposes_lines_are_numbered_as_its_labels(tmp_path, mark, encoding):
+    text = "\r\n0,0,4,0,4,4,,\r\n\r\n5,5,7,5,7,7,5,7\r\n\r\n".replace(",", mark)
+    (tmp_path / "a_cp_outlines.txt").write_bytes(text.encode(encoding))
+    outlines = read_outlines(tmp_path / "a_cp_outlines.txt")
+    assert areas(outlines.cells) == {"1": 8, "2": 4}
+    assert "Empty lines" in outlines.notes[0]
     (tmp_path / "table.txt").write_text("cell,x,y\na,0,0\na,4,0\na,4,4\n")
     assert areas(read_outlines(tmp_path / "table.txt").cells) == {"a": 8}
+
+
+def images(folder, stems, depth=1):
+    """A mask of its own beside each image, and a molecule in each pixel with the pixel's label."""
+    rng, tables = np.random.default_rng(0), []
+    for number, stem in enumerate(stems):
+        mask = blobs(rng, (depth, 12, 15)).astype("u1")
+        tifffile.imwrite(folder / f"{stem}_cp_masks.tif", mask, photometric="minisblack")
+        tifffile.imwrite(folder / f"{stem}.tif", rng.integers(99, size=(12, 15)))
+        spots = pd.DataFrame(np.argwhere(mask < 9), columns=list("zyx"))
+        tables.append(spots.assign(gene="A", label=mask.ravel(), number=number))
+    return pd.concat(tables).sample(frac=1, random_state=0)
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("has_cells", [False, True])
+@pytest.mark.parametrize(
+    ("stems", "told", "name"),
+    [
+        (["fov_001", "fov_010", "fov_000"], {"fov": [1, 10, 0]}, "{fov}_{label}"),
+        (["e2_img1", "e2_img2"], {"image": ["e2_img1.tif", "e2_img2.tif"]}, "{image}_{label}"),
+        (["wt", "ko", "ko_rescue"], {"sample": ["WT", "KO", "KO rescue"]}, "{sample}:{label}"),
+        (
+            ["A_fov1", "A_fov2", "B_fov1"],
+            {"sample": list("AAB"), "fov": [1, 2, 1]},
+            "{sample}:{fov}_{label}",
+        ),
+    ],
+)
+def test_a_folder_has_a_mask_for_each_image(tmp_path, stems, told, name, has_cells, depth):
+    spots = images(tmp_path, stems, depth)
+    spots = spots.assign(**{key: np.take(each, spots["number"]) for key, each in told.items()})
+    inside = spots[spots["label"] > 0]
+    if has_cells:
+        columns = {"cell": "label", "field": next(iter(told.keys() - {"sample"}), None)}
+        molecules = read_molecules(inside, outlines=tmp_path, columns=columns)
+    else:
+        molecules = read_molecules(spots, outlines=tmp_path)
+    found = molecules.to_pandas()
+    assert list(found["cell"]) == [name.format(**row) for row in inside.to_dict("records")]
+    shapes = molecules.outlines.cells[found["cell"]].to_numpy()
+    assert shapely.contains_xy(shapes, found["x"], found["y"]).all()
+
+
+def test_a_folder_serves_a_table_for_each_image_and_masks_may_be_arrays(tmp_path):
+    spots = images(tmp_path, ["img1", "img2"])
+    tables = {f"img{n + 1}_spots": spots[spots["number"] == n] for n in (1, 0)}
+    arrays = {name: tifffile.imread(tmp_path / f"{name[:4]}_cp_masks.tif") for name in tables}
+    for outlines in (tmp_path, arrays):
+        found = read_molecules(tables, outlines=outlines).to_pandas()
+        assert len(found) == (spots["label"] > 0).sum()
+        assert list(found["cell"]) == [
+            f"img{r.number + 1}_spots:{r.label}" for r in found.itertuples()
+        ]
+
+
+def test_images_that_no_mask_is_named_for_are_refused_and_the_advice_works(tmp_path):
+    spots = images(tmp_path, ["img0", "img1"])
+    with pytest.raises(InputError, match=r"columns=\{'field': NAME\}"):
+        read_molecules(spots, outlines=tmp_path).to_pandas()
+    assert (
+        len(read_molecules(spots, outlines=tmp_path, columns={"field": "number"}).cell_names) == 8
+    )
+    with pytest.raises(InputError, match="named like '2'"):
+        read_molecules(spots.assign(fov=spots["number"] + 1), outlines=tmp_path).to_pandas()
+    (tmp_path / "img1_cp_masks.tif").unlink()
+    with pytest.raises(InputError, match="Several images"):
+        read_molecules(spots.assign(fov=spots["number"]), outlines=tmp_path).to_pandas()
+
+
+def test_one_folder_may_hold_each_images_cells_and_nuclei(tmp_path):
+    for name, mask in {"a": MASK, "b": MASK[::-1]}.items():
+        np.save(tmp_path / f"{name}_cell_mask.npy", mask)
+        np.save(tmp_path / f"{name}_nuclei_mask.npy", ndimage.binary_erosion(mask == 4))
+    nuclei = read_outlines(tmp_path, nuclei=tmp_path).nuclei
+    assert areas(nuclei) == {"a_cell_mask:4": 32, "b_cell_mask:4": 32}
 
 
 def test_the_command_takes_masks_for_each_image(tmp_path, monkeypatch):

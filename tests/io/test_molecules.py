@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from factorloom.errors import InputError
-from factorloom.io.molecules import scan
 from factorloom.io.molecules.reader import read_molecules
 
 
@@ -71,7 +70,7 @@ def test_a_count_column_is_the_same_as_repeated_rows():
     frame = table([1, 2, 2, -1, 3], list("ABCDE"), count=[2, 0, 3, 4, 1])
     repeated = frame.loc[frame.index.repeat(frame["count"])].drop(columns="count")
     counted, expected = read_molecules(frame), read_molecules(repeated)
-    pd.testing.assert_frame_equal(counted.to_pandas(), expected.to_pandas())
+    pd.testing.assert_frame_equal(counted.to_pandas(), expected.to_pandas().assign(from_count=True))
     assert (counted.n_read, counted.dropped) == (10, {"unassigned": 4})
 
 
@@ -140,10 +139,9 @@ def test_paths_that_hold_no_molecules(tmp_path):
         column(table([]))
 
 
-def test_limits(monkeypatch):
-    monkeypatch.setattr(scan, "MOST_GENES", 3)
-    with pytest.raises(InputError, match="more than 3 genes"):
-        column(table([1] * 4, list("ABCD")))
+def test_limits():
+    with pytest.raises(InputError, match="more than 250,000 genes"):
+        column(table(np.ones(250_001), np.arange(250_001)))
 
 
 def test_two_runs_that_both_have_a_cell_1(tmp_path):

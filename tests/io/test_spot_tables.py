@@ -56,7 +56,7 @@ def test_background_is_known_by_where_it_lies(outside, n_cells, n_outside):
 @pytest.mark.parametrize("ascending", [True, False])
 def test_background_is_found_at_either_end_of_a_sorted_file(tmp_path, monkeypatch, ascending):
     monkeypatch.setattr("factorloom.io.tables.BATCH_ROWS", 100)
-    monkeypatch.setattr("factorloom.io.molecules.scan._ROWS_EXAMINED", 200)
+    monkeypatch.setattr("factorloom.io.molecules.cell_ids._ROWS_EXAMINED", 200)
     image(16, 900).sort_values("cell", ascending=ascending).to_parquet(tmp_path / "m.parquet")
     assert counts(tmp_path / "m.parquet") == (960, 16, 3, 1)
 
@@ -91,6 +91,40 @@ def test_ids_that_start_again_are_refused_and_the_advice_works(name, first, stit
         counts(frame)
     assert counts(frame, columns={"field": name}) == (2400, 40, 3, 1)
     assert counts(frame, columns={"field": None}, unassigned=0)[1] == 19 + first
+
+
+@pytest.mark.parametrize("first", [1, 40])
+@pytest.mark.parametrize("n_fields", [2, 6])
+@pytest.mark.parametrize("stitched", [True, False])
+def test_ids_that_start_again_need_no_column_to_be_noticed(first, n_fields, stitched):
+    fields = [image(100, seed=n, size=20) for n in range(n_fields)]
+    rng = np.random.default_rng(0)
+    for n, field in enumerate(fields[1:], 1):
+        field["x"] += 300 * n * stitched
+        ids = first + rng.permutation(field["cell"].nunique())
+        field["cell"] = ids[field["cell"].astype(int) - 1].astype(str)
+    with pytest.raises(InputError, match=r"far apart.*columns=\{'field': None\}"):
+        counts(pd.concat(fields))
+    assert counts(pd.concat(fields), columns={"field": None})[0] == sum(map(len, fields))
+
+
+@pytest.mark.parametrize("shift", [10, 20])
+def test_ids_that_start_again_are_noticed_where_cells_touch(shift):
+    one, two = (image(25, seed=seed).assign(Aufnahme=seed) for seed in (0, 1))
+    frame = pd.concat([one, two.assign(x=two["x"] + shift * 1.5, y=two["y"])])
+    for axis in "xy":  # each cell grows until it meets its neighbours
+        middle = frame.groupby(["cell", "Aufnahme"])[axis].transform("mean")
+        frame[axis] = middle + 1.6 * (frame[axis] - middle)
+    with pytest.raises(InputError, match="'Aufnahme'"):
+        counts(frame)
+
+
+def test_cells_of_two_foci_are_cells():
+    frame = image(25)
+    offset = frame[["x", "y"]] % 30 - 15
+    frame[["x", "y"]] -= 0.95 * offset
+    frame["x"] += 8 * np.sign(offset["y"])
+    assert counts(frame) == (1500, 25, 3, 1)
 
 
 def test_an_instruments_names_do_not_vouch_for_a_scripts_ids():
@@ -240,6 +274,29 @@ def test_counts_reach_the_fit_whole(name):
     frame = image().assign(**{name: 1 + np.arange(540) % 3})
     model = fl.FISHFactor(1).fit(frame)
     assert (model.genes_["molecules"].sum(), model.dropped_) == (1080, {})
+
+
+def test_counts_reach_the_fit_whole_through_a_table(tmp_path):
+    inputs = {"a": image().assign(count=1 + np.arange(540) % 3), "b": image(seed=1)}
+    frame = fl.read_molecules(inputs).to_pandas()
+    frame.to_csv(tmp_path / "m.csv")
+    assert fl.read_molecules(tmp_path / "m.csv").counted == {"a"}
+    model = fl.FISHFactor(1).fit(frame)
+    assert (model.genes_["molecules"].sum(), model.dropped_) == (1620, {})
+
+
+def test_the_encoding_reaches_the_outlines(tmp_path):
+    frame, square = image(1).assign(cell="Šľ"), [[0, 0], [30, 0], [30, 30], [0, 30]]
+    table = pd.DataFrame(square, columns=["x", "y"]).assign(cell="Šľ")
+    table.to_csv(tmp_path / "cells.csv", encoding="iso8859-2")
+    text = f'{{"type": "Polygon", "cell": "Šľ", "coordinates": [{square}]}}'
+    for encoding in ("iso8859-2", "utf-8"):
+        (tmp_path / f"{encoding}.json").write_text(text, encoding=encoding)
+    for path in tmp_path.iterdir():
+        molecules = fl.read_molecules(frame, outlines=path, encoding="iso8859-2")
+        assert molecules.outlines.cells["Šľ"].area == 900
+    with pytest.raises(InputError, match="another encoding"):
+        fl.read_outlines(tmp_path / "iso8859-2.json")
 
 
 def test_a_umi_that_is_a_barcode_is_no_count():

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from datetime import date, datetime
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
 import numpy as np
@@ -22,29 +22,127 @@ import pyarrow as pa
 from factorloom.errors import InputError
 from factorloom.io.output import replacing
 
+if TYPE_CHECKING:
+    from typing_extensions import Buffer
+
+
+FORMAT_VERSION = 2
+_FORMAT = "factorloom model"
+_CONTENTS = ".contents"
+_PLAIN_NAME = re.compile(r"\w{1,60}", re.ASCII)
+_CHUNK_BYTES = 1 << 20
+
+# Its values are of any of the types that `write_tree` lists.
+Tree = Mapping[str, object]
+# From each key in a file, which never changes, to the attribute that holds its value.
 Schema = Mapping[str, str]
+
+
+def write_model(path: str | PathLike[str], kind: str, tree: Tree) -> None:
+    """Save a tree (see `write_tree`). An earlier file is replaced only by a complete one."""
+    with create_model(path, kind) as group:
+        write_tree(group, tree)
+
+
+def read_model(path: str | PathLike[str], kind: str) -> dict[str, Any]:
+    """The tree that `write_model` saved."""
+    with open_model(path, kind) as group:
+        return read_tree(group)
+
+
+def model_kind(path: str | PathLike[str]) -> str:
+    """The name of the class that saved this file."""
+    with open_model(path) as file:
+        return str(file.attrs["kind"])
+
+
+@contextmanager
+def create_model(path: str | PathLike[str], kind: str) -> Iterator[h5py.Group]:
+    """Yield the root of a new model file, which appears at `path` when the block succeeds."""
+    with replacing(path) as partial, _Bytes(partial, "r+") as raw:
+        try:
+            # This layout of HDF5 keeps checksums of its own records.
+            with h5py.File(raw, "w", libver=("v110", "v110")) as file:
+                file.attrs.update(format=_FORMAT, format_version=FORMAT_VERSION, kind=kind)
+                yield file
+        finally:
+            if raw.failure:
+                raise OSError(raw.failure.errno, raw.failure.strerror, str(path))
+
+
+@contextmanager
+def open_model(path: str | PathLike[str], kind: str | None = None) -> Iterator[h5py.Group]:
+    """Yield the root of a checked model file. What the block fails to read is taken for damage."""
+    source = Path(path).expanduser()
+    if source.is_dir():
+        raise InputError(f"{path} is a folder. Name the model file, such as {source / 'model.h5'}.")
+    if not source.exists():
+        raise InputError(f"There is no model file at {path}.")
+    foreign = InputError(f"{path} is not a factorloom model. Use a file that a fit saved.")
+    if not h5py.is_hdf5(source):
+        raise foreign
+    try:
+        with _Bytes(source) as raw, h5py.File(raw, "r") as file:
+            if str(file.attrs.get("format")) != _FORMAT or "kind" not in file.attrs:
+                raise foreign
+            if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
+                raise InputError(
+                    f"{path} was saved by a newer factorloom (format {version}; this one reads up "
+                    f"to {FORMAT_VERSION}). Upgrade factorloom to open it."
+                )
+            if kind not in (None, found := file.attrs["kind"]):
+                raise InputError(f"{path} holds a {found} model, where a {kind} model is needed.")
+            if file.id.links.visit(lambda _, to: to.type != h5py.h5l.TYPE_HARD or None, info=True):
+                raise InputError(f"{path} links to other data, as no factorloom model does.")
+            yield file
+    except (InputError, PermissionError):
+        raise
+    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} is damaged or incomplete. Copy it again, or repeat the fit. ({error})"
+        ) from error
+
+
+class _Bytes(io.FileIO):
+    """A file for HDF5, which then takes no locks: cluster file systems often lack them.
+
+    HDF5 cannot close a file after a failed write, so a failure is noted here and not raised.
+    """
+
+    failure: OSError | None = None
+
+    def write(self, data: "Buffer") -> int:
+        rest = whole = memoryview(data)
+        try:
+            while rest and not self.failure:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.failure = error
+        return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.failure = self.failure or error
+            return 0
 
 
 def to_tree(record: object, schema: Schema) -> dict[str, Any]:
     return {key: getattr(record, attribute) for key, attribute in schema.items()}
 
 
-def from_tree(tree: Mapping[str, Any], schema: Schema) -> dict[str, Any]:
+def from_tree(tree: Tree, schema: Schema) -> dict[str, Any]:
     """The attributes' values, by their names of today."""
     return {attribute: tree[key] for key, attribute in schema.items()}
 
 
-def fill(record: object, tree: Mapping[str, Any], schema: Schema) -> None:
+def fill(record: object, tree: Tree, schema: Schema) -> None:
     for attribute, value in from_tree(tree, schema).items():
         setattr(record, attribute, value)
 
 
-_CONTENTS = ".contents"
-_PLAIN_NAME = re.compile(r"\w{1,60}", re.ASCII)
-_CHUNK_BYTES = 1 << 20
-
-
-def write_tree(group: h5py.Group, tree: Mapping[str, Any]) -> None:
+def write_tree(group: h5py.Group, tree: Tree) -> None:
     """Store a tree in a group, once. The group may also hold members of the caller's own.
 
     A tree is a dict with text keys. Its values are None, booleans, numbers, text, NumPy arrays,
@@ -65,7 +163,7 @@ def read_tree(group: h5py.Group) -> dict[str, Any]:
     return {key: _read_value(group, entry) for key, entry in contents.items()}
 
 
-def _write_value(group: h5py.Group, name: str, value: Any) -> Any:
+def _write_value(group: h5py.Group, name: str, value: object) -> object:
     """Store what JSON cannot hold as a member of the group, and return the value's JSON entry."""
     if isinstance(value, np.datetime64):
         value = pd.Timestamp(value)
@@ -89,7 +187,7 @@ def _write_value(group: h5py.Group, name: str, value: Any) -> Any:
     return {"type": kind, "member": name}
 
 
-def _read_value(group: h5py.Group, entry: Any) -> Any:
+def _read_value(group: h5py.Group, entry: object) -> Any:
     match entry:
         case list():
             return [_read_value(group, item) for item in entry]
@@ -125,8 +223,11 @@ def _read_array(dataset: h5py.Dataset) -> np.ndarray:
     return dataset[...]
 
 
-def _take_apart(value: Any) -> tuple[str, Mapping[str, Any]]:
-    """The name of a compound value's type, and the tree that stands for it."""
+def _take_apart(value: object) -> tuple[str, Tree]:
+    """The name of a compound value's type, and the tree that stands for it.
+
+    Samples, features and studies keep the user's labels, so any type of pandas index may come.
+    """
     match value:
         case Mapping():
             return "tree", value
@@ -249,97 +350,3 @@ def _join_objects(parts: dict[str, Any]) -> np.ndarray:
     values = text.to_numpy(zero_copy_only=False, writable=True)
     values[parts["other_positions"]] = np.fromiter(others, object, len(others))
     return values
-
-
-FORMAT_VERSION = 2
-_FORMAT = "factorloom model"
-
-
-class _Bytes(io.FileIO):
-    """A file for HDF5, which then takes no locks: cluster file systems often lack them.
-
-    HDF5 cannot close a file after a failed write, so a failure is noted here and not raised.
-    """
-
-    failure: OSError | None = None
-
-    def write(self, data: Any) -> int:
-        rest = memoryview(data)
-        try:
-            while rest and not self.failure:
-                rest = rest[super().write(rest) :]
-        except OSError as error:
-            self.failure = error
-        return len(data)
-
-    def truncate(self, size: int | None = None) -> int:
-        try:
-            return super().truncate(size)
-        except OSError as error:
-            self.failure = self.failure or error
-            return 0
-
-
-def write_model(path: str | PathLike[str], kind: str, tree: Mapping[str, Any]) -> None:
-    """Save a tree (see `write_tree`). An earlier file is replaced only by a complete one."""
-    with create_model(path, kind) as group:
-        write_tree(group, tree)
-
-
-def read_model(path: str | PathLike[str], kind: str) -> dict[str, Any]:
-    """The tree that `write_model` saved."""
-    with open_model(path, kind) as group:
-        return read_tree(group)
-
-
-def model_kind(path: str | PathLike[str]) -> str:
-    """The name of the class that saved this file."""
-    with open_model(path) as file:
-        return str(file.attrs["kind"])
-
-
-@contextmanager
-def create_model(path: str | PathLike[str], kind: str) -> Iterator[h5py.Group]:
-    """Yield the root of a new model file, which appears at `path` when the block succeeds."""
-    with replacing(path) as partial, _Bytes(partial, "r+") as raw:
-        try:
-            # This layout of HDF5 keeps checksums of its own records.
-            with h5py.File(raw, "w", libver=("v110", "v110")) as file:
-                file.attrs.update(format=_FORMAT, format_version=FORMAT_VERSION, kind=kind)
-                yield file
-        finally:
-            if raw.failure:
-                raise OSError(raw.failure.errno, raw.failure.strerror, str(path))
-
-
-@contextmanager
-def open_model(path: str | PathLike[str], kind: str | None = None) -> Iterator[h5py.Group]:
-    """Yield the root of a checked model file. What the block fails to read is taken for damage."""
-    source = Path(path).expanduser()
-    if source.is_dir():
-        raise InputError(f"{path} is a folder. Name the model file, such as {source / 'model.h5'}.")
-    if not source.exists():
-        raise InputError(f"There is no model file at {path}.")
-    foreign = InputError(f"{path} is not a factorloom model. Use a file that a fit saved.")
-    if not h5py.is_hdf5(source):
-        raise foreign
-    try:
-        with _Bytes(source) as raw, h5py.File(raw, "r") as file:
-            if str(file.attrs.get("format")) != _FORMAT or "kind" not in file.attrs:
-                raise foreign
-            if (version := int(file.attrs["format_version"])) > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} was saved by a newer factorloom (format {version}; this one reads up "
-                    f"to {FORMAT_VERSION}). Upgrade factorloom to open it."
-                )
-            if kind not in (None, found := file.attrs["kind"]):
-                raise InputError(f"{path} holds a {found} model, where a {kind} model is needed.")
-            if file.id.links.visit(lambda _, to: to.type != h5py.h5l.TYPE_HARD or None, info=True):
-                raise InputError(f"{path} links to other data, as no factorloom model does.")
-            yield file
-    except (InputError, PermissionError):
-        raise
-    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is damaged or incomplete. Copy it again, or repeat the fit. ({error})"
-        ) from error

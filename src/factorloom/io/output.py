@@ -12,81 +12,11 @@ from pathlib import Path
 
 from factorloom.errors import InputError, name_some
 
+_STAGING = ".factorloom-partial-"
+_ADVICE = "Choose another folder with -o."
 _LOCK = ".factorloom-lock"
 # Windows lets an open file be deleted only if it was opened as a temporary one.
 _FLAGS = os.O_RDWR | os.O_CREAT | getattr(os, "O_TEMPORARY", 0)
-
-
-@contextmanager
-def claim_folder(folder: Path, advice: str) -> Iterator[None]:
-    """Make a folder, and refuse it to other runs meanwhile. If new and left empty, it is removed.
-
-    The lock is the system's and ends with the process, so the file that a kill leaves bars nobody.
-    """
-    path = folder / _LOCK
-    with ExitStack() as stack:
-        try:
-            if not folder.exists():
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.callback(_remove_if_empty, folder)
-            descriptor = os.open(path, _FLAGS, 0o666)
-        except OSError as error:
-            why = "it is a file" if os.path.isfile(folder) else error.strerror  # noqa: PTH113
-            raise InputError(f"Cannot write to the folder {folder} ({why}). {advice}") from error
-        stack.callback(os.close, descriptor)
-        if not _lock(descriptor, path):
-            raise InputError(f"Another run is still writing to {folder}. {advice}")
-        stack.callback(path.unlink, missing_ok=True)
-        yield
-
-
-def _lock(descriptor: int, path: Path) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # A run that ended just now has deleted the file, and a lock on that would bar nobody.
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except (BlockingIOError, PermissionError, FileNotFoundError):
-        return False
-    except OSError:
-        return True  # Some cluster file systems have no locks, and must still be usable.
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
-
-
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path beside `path`, which takes its place if the block succeeds."""
-    target = Path(path).expanduser()
-    if target.is_dir():
-        raise InputError(f"Cannot write {target}: it is a folder. Give a file name.")
-    if not target.parent.is_dir():
-        raise InputError(f"Cannot write {target}: the folder {target.parent} does not exist.")
-    # A killed process cannot tidy up, so the next write to the same place does.
-    for stale in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"):
-        stale.unlink(missing_ok=True)
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
-    try:
-        partial.touch()
-        yield partial
-        with partial.open("r+b") as written:
-            os.fsync(written.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-_STAGING = ".factorloom-partial-"
-_ADVICE = "Choose another folder with -o."
 
 
 @contextmanager
@@ -166,3 +96,71 @@ def _publish(staging: Path, folder: Path, names: Collection[str]) -> None:
             if not source.exists():
                 target.replace(source)
         raise
+
+
+@contextmanager
+def claim_folder(folder: Path, advice: str) -> Iterator[None]:
+    """Make a folder, and refuse it to other runs meanwhile. If new and left empty, it is removed.
+
+    The lock is the system's and ends with the process, so the file that a kill leaves bars nobody.
+    """
+    path = folder / _LOCK
+    with ExitStack() as stack:
+        try:
+            if not folder.exists():
+                folder.mkdir(parents=True, exist_ok=True)
+                stack.callback(_remove_if_empty, folder)
+            descriptor = os.open(path, _FLAGS, 0o666)
+        except OSError as error:
+            why = "it is a file" if os.path.isfile(folder) else error.strerror  # noqa: PTH113
+            raise InputError(f"Cannot write to the folder {folder} ({why}). {advice}") from error
+        stack.callback(os.close, descriptor)
+        if not _lock(descriptor, path):
+            raise InputError(f"Another run is still writing to {folder}. {advice}")
+        stack.callback(path.unlink, missing_ok=True)
+        yield
+
+
+def _lock(descriptor: int, path: Path) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # A run that ended just now has deleted the file, and a lock on that would bar nobody.
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except (BlockingIOError, PermissionError, FileNotFoundError):
+        return False
+    except OSError:
+        return True  # Some cluster file systems have no locks, and must still be usable.
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path beside `path`, which takes its place if the block succeeds."""
+    target = Path(path).expanduser()
+    if target.is_dir():
+        raise InputError(f"Cannot write {target}: it is a folder. Give a file name.")
+    if not target.parent.is_dir():
+        raise InputError(f"Cannot write {target}: the folder {target.parent} does not exist.")
+    # A killed process cannot tidy up, so the next write to the same place does.
+    for stale in target.parent.glob(f".{glob.escape(target.name)}.{'?' * 8}.partial"):
+        stale.unlink(missing_ok=True)
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.touch()
+        yield partial
+        with partial.open("r+b") as written:
+            os.fsync(written.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -18,6 +18,12 @@ from numpy.typing import NDArray
 
 from factorloom.errors import InputError
 
+# Nested dicts whose leaves are arrays, in memory or stored.
+Record = dict[str, Any]
+
+# About this much is written at once, since each write through h5py has a fixed cost.
+_WRITTEN_BYTES = 8_000_000
+
 
 class RawFile:
     """An open file, closed when nothing refers to it. One thread writes, and any may read."""
@@ -40,14 +46,14 @@ class RawFile:
     def size(self) -> int:
         return os.fstat(self._file.fileno()).st_size
 
-    def write(self, offset: int, array: NDArray[Any]) -> None:
-        rest = as_bytes(array)
+    def write(self, offset: int, array: np.ndarray) -> None:
+        rest = _as_bytes(array)
         with naming(self.name):
             self._file.seek(offset)
             while len(rest):
                 rest = rest[self._file.write(rest.data) :]
 
-    def append(self, array: NDArray[Any]) -> "StoredArray":
+    def append(self, array: np.ndarray) -> "StoredArray":
         offset = self.size
         self.write(offset, array)
         return StoredArray(self, offset, array.dtype, array.shape)
@@ -99,12 +105,13 @@ class StoredArray:
         return self
 
 
-def as_bytes(array: Any) -> NDArray[np.uint8]:
+def _as_bytes(array: object) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def checksum(array: Any) -> int:
-    return zlib.crc32(as_bytes(array).data)
+def checksum(array: object) -> int:
+    """Of the bytes of anything that NumPy takes for an array."""
+    return zlib.crc32(_as_bytes(array).data)
 
 
 @contextmanager
@@ -115,13 +122,6 @@ def naming(place: object) -> Iterator[None]:
     except OSError as error:
         error.filename = error.filename or str(place)
         raise
-
-
-# Nested dicts whose leaves are arrays, in memory or stored.
-Record = dict[str, Any]
-
-# About this much is written at once, since each write through h5py has a fixed cost.
-_WRITTEN_BYTES = 8_000_000
 
 
 def write_records(group: h5py.Group, records: Sequence[Record]) -> None:

@@ -19,6 +19,7 @@ from scipy.io import mmwrite
 
 from factorloom.io.output import replacing
 
+FILES = ("matrix.mtx.gz", "features.tsv.gz", "barcodes.tsv.gz")
 _VALUES_AT_A_TIME = 4_000_000
 _FORMULA = r"^[\s\p{Z}]*[=+\-@＝＋－＠]"  # noqa: RUF001 (spreadsheets run the wide forms too)
 # Signed numbers, and genotypes such as -/-, start like a formula but have nothing to run.
@@ -82,12 +83,10 @@ def _as_text(values: pd.Series | pd.Index) -> pa.Array:
     return pc.if_else(runs, pc.utf8_replace_slice(text, 0, 0, "'"), text)
 
 
-FILES = ("matrix.mtx.gz", "features.tsv.gz", "barcodes.tsv.gz")
-
-
 def write_count_matrix(
     counts: sparse.csr_array, cells: Iterable[str], genes: Iterable[str], folder: Path
 ) -> None:
+    """Write counts of cells by genes as the three `FILES` that Scanpy and Seurat read."""
     matrix, features, barcodes = (folder / name for name in FILES)
     # The lowest level is several times as quick as the usual one, and hardly larger.
     with (

@@ -1,26 +1,227 @@
-"""Segmentations that are no tables: GeoJSON, ImageJ's ROIs, Cellpose's text, HDF5, label masks."""
+"""One segmentation's shapes, from a table, GeoJSON, ImageJ's ROIs, Cellpose, HDF5 or a mask."""
 
 import json
+import mmap
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import shapely
+from numpy.typing import ArrayLike
+from shapely import GeometryType
 
-from factorloom.errors import InputError
-from factorloom.io.tables import open_bytes
-from factorloom.polygons import from_rings, shape_rows
+from factorloom.errors import InputError, name_some
+from factorloom.io.molecules import vendors
+from factorloom.io.molecules.cell_ids import CellIds
+from factorloom.io.molecules.vendors import Batch, FrameTable, TableLike, as_table, read_batches
+from factorloom.io.tables import Table, open_bytes, reading
+from factorloom.labels import Vocabulary, encode_labels
+from factorloom.polygons import from_rings, in_turns, shape_rows, trace
+
+Drawing: TypeAlias = TableLike | np.ndarray | pd.Series | Mapping[Any, object]
 
 MOST_GEOJSON_BYTES = 1 << 30
+_KINDS = {"cell": False, "cells": False, "nucleus": True, "nuclei": True, "nuclear": True}
 _AREAS = {"POLYGON", "RECT", "OVAL", "FREEHAND", "TRACED"}  # ImageJ's other ROIs are lines or dots
+_MASK = r"\.(tiff?|png|npy)"
+# What one image's outlines may be called, best first. Cellpose saves several beside the image.
+_IMAGE_FILES = (
+    rf".*(mask|label).*{_MASK}",
+    rf".*seg.*{_MASK}",
+    r".*\.(zip|geojson)",
+    r".*outlines\.txt",
+    f".*{_MASK}",
+)
+# The boxes around cells cover an image once or twice. Those around shades of grey each cover it.
+_MOST_COVER = 10
 
 
-def from_objects(source: Mapping[Any, Any] | pd.Series) -> pd.DataFrame:
+def read_shapes(source: Drawing, notes: list[str], encoding: str | None = None) -> pd.DataFrame:
+    """The rows of `shape_rows`, under the cells' names."""
+    name, form = "The segmentation", "outlines"
+    if isinstance(source, str | PathLike):
+        source = Path(source).expanduser()
+        name = source.name
+    try:
+        form, read = _recognise(source, encoding, notes)
+        if form == "labels":
+            mask = _load(source) if isinstance(source, Path) else np.asarray(source)
+            return _from_mask(mask, name, notes)
+        return _from_table(FrameTable(read(), name) if read else as_table(source, encoding), notes)
+    except InputError:
+        raise
+    except Exception as error:  # each decoder has errors of its own for a damaged file
+        raise InputError(f"{name} is not valid {form}, and may be damaged: {error!r}") from error
+
+
+def _recognise(
+    source: Drawing, encoding: str | None, notes: list[str]
+) -> tuple[str, Callable[[], pd.DataFrame] | None]:
+    """The form's name, and the function that makes a table of it, if it is not one."""
+    if isinstance(source, Mapping) and {"features", "type"} <= source.keys():
+        return "GeoJSON", partial(_from_geojson, source)
+    if isinstance(source, Mapping | pd.Series):
+        return "geometry", partial(_from_objects, source)
+    if not isinstance(source, Path):
+        return "labels" if hasattr(source, "ndim") and hasattr(source, "dtype") else "data", None
+    if not source.exists():  # it may be a workbook's sheet
+        return "data", None
+    if re.fullmatch(_MASK, source.suffix.lower()):
+        return "labels", None
+    if re.search(r"(?i)json(\.\w+)?$", source.name):
+        return "GeoJSON", lambda: _from_geojson(json.loads(_read_text(source, encoding)))
+    if rois := _roi_files(source):
+        return "ImageJ ROI data", partial(_from_rois, rois)
+    if fields := sorted(source.glob(vendors.FIELD_OUTLINES)):
+        return "HDF5", lambda: pd.concat(map(_from_hdf5, fields))
+    if ".txt" in source.name.lower() and source.is_file() and _is_cellpose_text(source):
+        return "Cellpose text", lambda: _from_cellpose(_read_text(source, encoding), notes)
+    return "data", None
+
+
+def image_files(folder: Path, of_nuclei: bool = False) -> dict[str, Path]:
+    """A folder's files of outlines for each image, if it has such, by their names."""
+    files = sorted(folder.glob("[!.]*"))
+    for pattern in _IMAGE_FILES if not _roi_files(folder) else ():
+        if found := [file for file in files if re.fullmatch(pattern, file.name.lower())]:
+            own = [f for f in found if bool(re.search("(?i)nuc|dapi", f.name)) == of_nuclei]
+            return {file.stem.replace(":", "_"): file for file in own or found}
+    return {}
+
+
+def _from_table(table: Table, notes: list[str]) -> pd.DataFrame:
+    """A table with a row for each vertex, or a column of geometry."""
+    at = vendors.find_cell_columns(table.names, vendors.OUTLINE_ROLES, table.name)
+    if "cell" not in at:
+        at |= _other_id(table, at, notes)
+    if "geometry" not in at and (absent := [r for r in ("cell", "x", "y") if r not in at]):
+        raise InputError(
+            f"{table.name} lacks the column {name_some(absent)}. Outlines need cell, x and y, or "
+            f"a geometry column; this table has {name_some(filter(None, table.names), 20)}."
+        )
+    ids, pieces = CellIds(), Vocabulary()
+    found, vertices = [], []
+    for batch in read_batches(table, at):
+        keys = _keys(batch, ids, pieces)
+        if "geometry" in at:
+            shapes = [shape_rows(_parse_geometry(batch, turn)) for turn in in_turns(len(batch))]
+            found.append(pd.concat(shapes).assign(**keys))
+        else:  # one row for each run of vertices that share their keys
+            changes = np.any([values[1:] != values[:-1] for values in keys.values()], axis=0)
+            heads = np.append(0, np.flatnonzero(changes) + 1)
+            runs = pd.DataFrame({key: values[heads] for key, values in keys.items()})
+            found.append(runs.assign(size=np.diff(heads, append=len(batch))))
+            vertices.append(
+                _in_own_pages(np.column_stack([batch.numbers("x"), batch.numbers("y")]))
+            )
+    if not found:
+        raise InputError(f"{table.name} holds no outlines.")
+    pa.default_memory_pool().release_unused()
+    rows = _trace(pd.concat(found), vertices) if vertices else pd.concat(found)
+    cells = ids.describe(table.name, field_if_needed=not vendors.is_cosmx(table.names))
+    return rows.set_axis(cells.index.take(rows.pop("cell").to_numpy(), fill_value=np.nan))
+
+
+def _other_id(table: Table, at: dict[str, int], notes: list[str]) -> dict[str, int]:
+    """A column such as `name` may tell the cells apart, or only say what class each is of."""
+    names = {name: name for name in vendors.OTHER_IDS.split()}
+    others = vendors.find_columns(table.names, names, table.name)
+    for name, position in others.items():
+        if "geometry" not in at:
+            return {"cell": position}
+        roles = {role: at[role] for role in at.keys() & {"kind", "plane", "sample", "field"}}
+        ids, batches = CellIds(), read_batches(table, roles | {"cell": position})
+        keys = [pd.DataFrame(_keys(batch, ids, Vocabulary())) for batch in batches]
+        met = pd.concat(keys or [pd.DataFrame({"cell": []})])
+        # A few repeats are a cell's pieces, unless they are among QuPath's names, beside its ids.
+        strict = "id" in others and (name == "name" or (met["cell"] < 0).any())
+        if (met.duplicated() | (met["cell"] < 0)).sum() < (1 if strict else len(met) / 2):
+            return {"cell": position}
+        notes.append(f"The column {name!r} of {table.name} does not tell its outlines apart.")
+    return {"cell": 0} if "geometry" in at and table.n_index else {}  # a GeoDataFrame's index
+
+
+def _keys(batch: Batch, ids: CellIds, pieces: Vocabulary) -> dict[str, np.ndarray]:
+    """Each row's cell, whether it is of a nucleus, and its plane and piece."""
+    if "cell" not in batch:
+        batch.columns["cell"] = np.asarray(batch.row_numbers) - 1
+    keys = {"cell": ids.encode(batch)}
+    if "kind" in batch:
+        codes, kinds = encode_labels(batch["kind"])
+        if unknown := [kind for kind in kinds if kind.casefold() not in _KINDS]:
+            source = batch.table.name
+            raise InputError(f"{source} has the kind {unknown[0]!r}, not 'cell' or 'nucleus'.")
+        keys["nucleus"] = np.array([*(_KINDS[kind.casefold()] for kind in kinds), False])[codes]
+    if "plane" in batch:
+        keys["plane"] = np.nan_to_num(batch.numbers("plane"))
+    return keys | ({"piece": pieces.encode(batch["piece"])} if "piece" in batch else {})
+
+
+def _in_own_pages(array: np.ndarray) -> np.ndarray:
+    """A copy whose memory goes back to the system when it is let go. The heap would keep it."""
+    copy = np.ndarray(array.shape, array.dtype, mmap.mmap(-1, array.nbytes))
+    copy[:] = array
+    return copy
+
+
+def _trace(runs: pd.DataFrame, vertices: list[np.ndarray]) -> pd.DataFrame:
+    lengths = runs.pop("size").to_numpy()
+    outline = runs.groupby(list(runs), sort=False).ngroup().to_numpy()
+    sizes = np.bincount(outline, lengths).astype(np.intp)
+    if "plane" in runs and np.median(sizes) < 3:  # z belongs to each vertex, not to a plane
+        return _trace(runs.drop(columns="plane").assign(size=lengths), vertices)
+    if (np.diff(outline) < 0).any():
+        vertices = [np.vstack(vertices)[np.argsort(np.repeat(outline, lengths), kind="stable")]]
+    xy, found = vertices.pop(0), []
+    for turn in in_turns(len(sizes)):
+        while len(xy) < sizes[turn].sum():  # each batch is let go as it is traced
+            xy = np.vstack([xy, vertices.pop(0)])
+        some, xy = np.split(xy, [sizes[turn].sum()])
+        found.append(trace(some, sizes[turn]))
+    keys = runs.iloc[np.unique(outline, return_index=True)[1]]
+    return pd.concat(found).assign(**{key: keys[key].to_numpy() for key in keys})
+
+
+def _parse_geometry(batch: Batch, turn: slice) -> np.ndarray:
+    column = getattr(batch["geometry"], "storage", batch["geometry"])[turn]
+    if isinstance(column, pa.Array) and pa.types.is_nested(column.type):
+        column = _from_geoarrow(column)
+    shapes = np.array(column, dtype=object)
+    shapes[pd.isna(shapes)] = None
+    first = next((value for value in shapes if value is not None), None)
+    if isinstance(first, bytes | str):
+        parse = shapely.from_wkb if isinstance(first, bytes) else shapely.from_wkt
+        shapes = parse(shapes, on_invalid="fix")
+    elif not shapely.is_valid_input(shapes).all():
+        raise InputError(f"{batch.table.name} holds geometry that is not WKB, WKT or GeoArrow.")
+    if "radius" in batch:
+        circles = shapely.get_type_id(shapes) == GeometryType.POINT
+        shapes[circles] = shapely.buffer(shapes[circles], batch.numbers("radius")[turn][circles])
+    return shapes
+
+
+def _from_geoarrow(column: pa.Array) -> np.ndarray:
+    """GeoParquet's own encoding: lists of lists of x and y, which are Shapely's ragged arrays."""
+    offsets: list[np.ndarray] = []
+    while hasattr(column, "offsets"):
+        offsets.insert(0, np.asarray(column.offsets) - column.offsets[0].as_py())
+        column = column.flatten()
+    if not pa.types.is_struct(column.type) or len(offsets) > 3:
+        return np.zeros(1)  # which is refused, as any other object is
+    kind = GeometryType[["POINT", "LINESTRING", "POLYGON", "MULTIPOLYGON"][len(offsets)]]
+    return shapely.from_ragged_array(kind, np.column_stack(column.flatten()[:2]), offsets or None)
+
+
+def _from_objects(source: Mapping[object, ArrayLike] | pd.Series) -> pd.DataFrame:
     """Each cell's Shapely geometry, or array of vertices."""
     names = np.fromiter(source.keys(), object)
     shapes = np.fromiter((shape for _, shape in source.items()), object)
@@ -35,13 +236,19 @@ def from_objects(source: Mapping[Any, Any] | pd.Series) -> pd.DataFrame:
     return pd.DataFrame({"cell": names, "geometry": shapes})
 
 
-def from_geojson(content: Any) -> pd.DataFrame:
-    """A file or its content, as QuPath, Baysor and Proseg write it."""
-    if isinstance(content, Path):
-        with open_bytes(content) as stream:
-            if len(text := stream.read(MOST_GEOJSON_BYTES)) == MOST_GEOJSON_BYTES:
-                raise InputError(f"{content.name} is past GeoJSON's limit of 1 GB. Use GeoParquet.")
-        content = json.loads(text)
+def _read_text(path: Path, encoding: str | None) -> str:
+    """JSON is Unicode by its standard, so `encoding` serves only for a file that is not."""
+    with reading(path.name), open_bytes(path) as stream:
+        content = stream.read(MOST_GEOJSON_BYTES)
+        if len(content) == MOST_GEOJSON_BYTES:
+            raise InputError(f"{path.name} is past the limit of 1 GB. Use GeoParquet.")
+        with suppress(UnicodeError):
+            return content.decode(json.detect_encoding(content))
+        return content.decode(encoding or "utf-8")
+
+
+def _from_geojson(content: Any) -> pd.DataFrame:
+    """Features or geometries, as QuPath, Baysor and Proseg write them."""
     if isinstance(content, Mapping):
         content = content.get("features", content.get("geometries", [content]))
     features = [feature | (feature.get("properties") or {}) for feature in content]
@@ -57,11 +264,13 @@ def from_geojson(content: Any) -> pd.DataFrame:
     return table
 
 
-def _shapes(geometries: list[Any]) -> np.ndarray:
+def _shapes(geometries: list[dict | None]) -> np.ndarray:
     """Shapely's own reader refuses the open and short rings that segmenters write."""
 
-    def pieces(geometry: Any) -> list[Any]:
-        if (kind := geometry and geometry.get("type")) == "GeometryCollection":
+    def pieces(geometry: dict | None) -> list[list]:
+        if not geometry:
+            return []
+        if (kind := geometry.get("type")) == "GeometryCollection":
             return [piece for inner in geometry["geometries"] for piece in pieces(inner)]
         if kind == "Polygon":
             return [geometry["coordinates"]]
@@ -73,16 +282,16 @@ def _shapes(geometries: list[Any]) -> np.ndarray:
     return np.fromiter((p[0] if len(p) == 1 else shapely.GeometryCollection(p) for p in parts), "O")
 
 
-def roi_files(path: Path) -> list[Any]:
+def _roi_files(path: Path) -> list[Path | zipfile.Path]:
     """The ImageJ ROIs that this file is, or that this folder or archive holds."""
-    files: list[Any] = sorted(path.iterdir()) if path.is_dir() else [path]
+    files: list[Path | zipfile.Path] = [*sorted(path.iterdir())] if path.is_dir() else [path]
     if path.suffix.lower() == ".zip" and zipfile.is_zipfile(path):
         archive = zipfile.ZipFile(path)
         files = [zipfile.Path(archive, name) for name in archive.namelist()]
     return [file for file in files if re.fullmatch(r"(?i)[^.].*\.roi", file.name)]
 
 
-def from_rois(files: list[Any]) -> pd.DataFrame:
+def _from_rois(files: list[Path | zipfile.Path]) -> pd.DataFrame:
     from roifile import ImagejRoi
 
     rois = [ImagejRoi.frombytes(file.read_bytes()) for file in files]
@@ -93,20 +302,24 @@ def from_rois(files: list[Any]) -> pd.DataFrame:
     return table if table["cell"].is_unique else table.assign(cell=table.index + 1)
 
 
-def is_cellpose_text(path: Path) -> bool:
+def _is_cellpose_text(path: Path) -> bool:
     """Its lines are x,y,x,y,... where a table would have a header."""
     with open_bytes(path) as stream:
-        return bool(re.match(rb"(\xef\xbb\xbf)?\s*(-?\d[\d.eE+-]*, ?){5}", stream.read(1000)))
+        head = stream.read(1000)
+    text = head.decode(json.detect_encoding(head), "ignore")
+    return bool(re.match(r"[\s,;]*(-?\d[\d.eE+-]*[,;\t ]+){5}", text))
 
 
-def from_cellpose_text(path: Path) -> pd.DataFrame:
-    with open_bytes(path) as stream:
-        lines = stream.read().decode("utf-8-sig").rstrip().splitlines()
-    rings = ([np.array(line.replace(",", " ").split(), float).reshape(-1, 2)] for line in lines)
-    return pd.DataFrame({"cell": range(1, len(lines) + 1), "geometry": from_rings(rings)})
+def _from_cellpose(text: str, notes: list[str]) -> pd.DataFrame:
+    """A line for each cell, in the order of their labels. A spreadsheet may have padded them."""
+    lines = [line.split() for line in re.sub("[,;]", " ", text).rstrip().splitlines()]
+    if not all(lines):
+        notes.append("Empty lines among Cellpose's outlines were not numbered as cells.")
+    shapes = from_rings([np.array(line, float).reshape(-1, 2)] for line in lines if line)
+    return pd.DataFrame({"cell": range(1, len(shapes) + 1), "geometry": shapes})
 
 
-def from_hdf5(path: Path) -> pd.DataFrame:
+def _from_hdf5(path: Path) -> pd.DataFrame:
     """One field of view of an early MERSCOPE run."""
     import h5py
 
@@ -122,16 +335,11 @@ def from_hdf5(path: Path) -> pd.DataFrame:
     return table.assign(geometry=from_rings(table["geometry"]))
 
 
-SUFFIXES = (".tif", ".tiff", ".png", ".npy")
-# The boxes around cells cover an image once or twice. Those around shades of grey each cover it.
-_MOST_COVER = 10
-
-
-def from_mask(source: Any, name: str, notes: list[str]) -> pd.DataFrame:
-    """A file or array of y by x, or z by y by x. A pixel's centre is at its column and row."""
+def _from_mask(mask: np.ndarray, name: str, notes: list[str]) -> pd.DataFrame:
+    """An array of y by x, or z by y by x. A pixel's centre is at its column and row."""
     from scipy import ndimage
 
-    mask = np.squeeze(_load(source) if isinstance(source, Path) else np.asarray(source))
+    mask = np.squeeze(mask)
     if mask.ndim not in (2, 3) or mask.shape[-1] <= 4:
         raise InputError(
             f"{name} has the shape {mask.shape}. A mask has the axes y, x or z, y, x, and no "
@@ -203,10 +411,10 @@ def _load(path: Path) -> np.ndarray:
 class _Inert:
     """Stands in for every class and function that a pickle names, so that none of them runs."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.arguments = arguments
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         self.state = state
 
 

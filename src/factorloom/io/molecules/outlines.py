@@ -1,140 +1,30 @@
-"""Outlines of cells and nuclei, from whatever form a segmentation was saved in."""
+"""Outlines of cells and nuclei: `read_outlines`, and which outline each molecule lies in."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from functools import cached_property
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import shapely
-from shapely import GeometryType
+from numpy.typing import ArrayLike
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import drawings, vendors
-from factorloom.io.molecules import drawings as masks
-from factorloom.io.molecules.columns import Batch, CellIds, FrameTable, as_table, read_batches
-from factorloom.io.tables import Table
-from factorloom.labels import Vocabulary, encode_labels
-from factorloom.polygons import in_turns, pack, shape_rows, trace, unite, unpack
+from factorloom.io.molecules.drawings import Drawing, read_shapes
+from factorloom.polygons import IN_SEVERAL, OUTSIDE, Grid, in_turns, pack, unite, unpack
 
-_KINDS = {"cell": False, "cells": False, "nucleus": True, "nuclei": True, "nuclear": True}
-
-
-def from_table(table: Table, notes: list[str]) -> pd.DataFrame:
-    at, ids = vendors.find_cell_columns(table.names, vendors.OUTLINE_ROLES, table.name), CellIds()
-    if "cell" not in at:
-        at |= _other_id(table, at, notes)
-    if "geometry" not in at and (absent := [r for r in ("cell", "x", "y") if r not in at]):
-        raise InputError(
-            f"{table.name} lacks the column {name_some(absent)}. Outlines need cell, x and y, or "
-            f"a geometry column; this table has {name_some(filter(None, table.names), 20)}."
-        )
-    found, vertices, pieces = [], [], Vocabulary()
-    for batch in filter(len, read_batches(table, at)):
-        keys = _keys(batch, ids, pieces)
-        if "geometry" in at:
-            shapes = [shape_rows(_parse_geometry(batch, turn)) for turn in in_turns(len(batch))]
-            found.append(pd.concat(shapes).assign(**keys))
-        else:  # one row for each run of vertices that share their keys
-            changes = np.any([values[1:] != values[:-1] for values in keys.values()], axis=0)
-            heads = np.append(0, np.flatnonzero(changes) + 1)
-            runs = pd.DataFrame({key: values[heads] for key, values in keys.items()})
-            found.append(runs.assign(size=np.diff(heads, append=len(batch))))
-            vertices.append(np.column_stack([batch.numbers("x"), batch.numbers("y")]))
-    if not found:
-        raise InputError(f"{table.name} holds no outlines.")
-    pa.default_memory_pool().release_unused()
-    rows = _trace(pd.concat(found), vertices) if vertices else pd.concat(found)
-    cells = ids.describe(table.name, field_if_needed=not vendors.is_cosmx(table.names))
-    return rows.set_axis(cells.index.take(rows.pop("cell").to_numpy(), fill_value=np.nan))
-
-
-def _other_id(table: Table, at: dict[str, int], notes: list[str]) -> dict[str, int]:
-    """A column such as `name` may tell the cells apart, or only say what class each is of."""
-    names = {name: name for name in vendors.OTHER_IDS.split()}
-    others = vendors.find_columns(table.names, names, table.name)
-    for name, position in others.items():
-        if "geometry" not in at:
-            return {"cell": position}
-        roles = {role: at[role] for role in at.keys() & {"kind", "plane", "sample", "field"}}
-        ids, batches = CellIds(), read_batches(table, roles | {"cell": position})
-        keys = [pd.DataFrame(_keys(batch, ids, Vocabulary())) for batch in batches]
-        met = pd.concat(keys or [pd.DataFrame({"cell": []})])
-        # A few repeats are a cell's pieces, unless they are among QuPath's names, beside its ids.
-        strict = "id" in others and (name == "name" or (met["cell"] < 0).any())
-        if (met.duplicated() | (met["cell"] < 0)).sum() < (1 if strict else len(met) / 2):
-            return {"cell": position}
-        notes.append(f"The column {name!r} of {table.name} does not tell its outlines apart.")
-    return {"cell": 0} if "geometry" in at and table.n_index else {}  # a GeoDataFrame's index
-
-
-def _keys(batch: Batch, ids: CellIds, pieces: Vocabulary) -> dict[str, np.ndarray]:
-    """Each row's cell, whether it is of a nucleus, and its plane and piece."""
-    if "cell" not in batch:
-        batch.columns["cell"] = np.asarray(batch.row_numbers) - 1
-    keys = {"cell": ids.encode(batch)}
-    if "kind" in batch:
-        codes, kinds = encode_labels(batch["kind"])
-        if unknown := [kind for kind in kinds if kind.casefold() not in _KINDS]:
-            source = batch.table.name
-            raise InputError(f"{source} has the kind {unknown[0]!r}, not 'cell' or 'nucleus'.")
-        keys["nucleus"] = np.array([*(_KINDS[kind.casefold()] for kind in kinds), False])[codes]
-    if "plane" in batch:
-        keys["plane"] = np.nan_to_num(batch.numbers("plane"))
-    return keys | ({"piece": pieces.encode(batch["piece"])} if "piece" in batch else {})
-
-
-def _trace(runs: pd.DataFrame, vertices: list[np.ndarray]) -> pd.DataFrame:
-    lengths = runs.pop("size").to_numpy()
-    outline = runs.groupby(list(runs), sort=False).ngroup().to_numpy()
-    sizes = np.bincount(outline, lengths).astype(np.intp)
-    if "plane" in runs and np.median(sizes) < 3:  # z belongs to each vertex, not to a plane
-        return _trace(runs.drop(columns="plane").assign(size=lengths), vertices)
-    if (np.diff(outline) < 0).any():
-        vertices = [np.vstack(vertices)[np.argsort(np.repeat(outline, lengths), kind="stable")]]
-    xy, found = vertices.pop(0), []
-    for turn in in_turns(len(sizes)):
-        while len(xy) < sizes[turn].sum():  # each batch is let go as it is traced
-            xy = np.vstack([xy, vertices.pop(0)])
-        some, xy = np.split(xy, [sizes[turn].sum()])
-        found.append(trace(some, sizes[turn]))
-    keys = runs.iloc[np.unique(outline, return_index=True)[1]]
-    return pd.concat(found).assign(**{key: keys[key].to_numpy() for key in keys})
-
-
-def _parse_geometry(batch: Batch, turn: slice) -> np.ndarray:
-    column = getattr(batch["geometry"], "storage", batch["geometry"])[turn]
-    if isinstance(column, pa.Array) and pa.types.is_nested(column.type):
-        column = _from_geoarrow(column)
-    shapes = np.array(column, dtype=object)
-    shapes[pd.isna(shapes)] = None
-    first = next((value for value in shapes if value is not None), None)
-    if isinstance(first, bytes | str):
-        parse = shapely.from_wkb if isinstance(first, bytes) else shapely.from_wkt
-        shapes = parse(shapes, on_invalid="fix")
-    elif not shapely.is_valid_input(shapes).all():
-        raise InputError(f"{batch.table.name} holds geometry that is not WKB, WKT or GeoArrow.")
-    if "radius" in batch:
-        circles = shapely.get_type_id(shapes) == GeometryType.POINT
-        shapes[circles] = shapely.buffer(shapes[circles], batch.numbers("radius")[turn][circles])
-    return shapes
-
-
-def _from_geoarrow(column: Any) -> np.ndarray:
-    """GeoParquet's own encoding: lists of lists of x and y, which are Shapely's ragged arrays."""
-    offsets: list[np.ndarray] = []
-    while hasattr(column, "offsets"):
-        offsets.insert(0, np.asarray(column.offsets) - column.offsets[0].as_py())
-        column = column.flatten()
-    if not pa.types.is_struct(column.type) or len(offsets) > 3:
-        return np.zeros(1)  # which is refused, as any other object is
-    kind = GeometryType[["POINT", "LINESTRING", "POLYGON", "MULTIPOLYGON"][len(offsets)]]
-    return shapely.from_ragged_array(kind, np.column_stack(column.flatten()[:2]), offsets or None)
+# In tissue, under half of all molecules may lie in cells, but they lie more densely there. Outlines
+# in the wrong place hold as many as their area does by chance: an enrichment of 1.
+_LEAST_SHARE_INSIDE = 0.25
+_LEAST_ENRICHMENT = 1.2
+_MOST_SHARE_IN_SEVERAL = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,12 +36,15 @@ class Outlines:
     cells, nuclei : Series
         One shape for each cell that has one: the union of its pieces and planes.
     packed_cells, packed_nuclei : Series
-        The same as they are kept. `packing.unpack` makes Shapely shapes of any few.
+        The same as they are kept. `polygons.unpack` makes Shapely shapes of any few.
     planes : DataFrame or None
         Where the cells were outlined in several planes, each packed `shape` with its `plane`.
     n_repaired, n_unusable : int
         How many outlines crossed themselves, and how many enclosed nothing and were left out.
     notes : tuple of str
+        How they were read, in sentences.
+    images : tuple of str
+        For a folder with a file for each image, those files. Cells are then named <image>:<label>.
     """
 
     packed_cells: pd.Series
@@ -160,6 +53,7 @@ class Outlines:
     n_repaired: int = 0
     n_unusable: int = 0
     notes: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
 
     @cached_property
     def cells(self) -> pd.Series:
@@ -176,57 +70,177 @@ class Outlines:
     def renamed(self, old: pd.Index, new: pd.Index) -> "Outlines":
         """The outlines of the cells in `old`, under the names in `new`."""
 
-        def rename(shapes: Any) -> Any:
+        def rename(shapes: pd.Series | pd.DataFrame) -> pd.Series | pd.DataFrame:
             positions = old.get_indexer(shapes.index)
             return shapes[positions >= 0].set_axis(new[positions[positions >= 0]].rename("cell"))
 
         cells, nuclei = rename(self.packed_cells), rename(self.packed_nuclei)
         planes = None if self.planes is None else rename(self.planes)
-        return replace(self, packed_cells=cells, packed_nuclei=nuclei, planes=planes)
+        return replace(self, packed_cells=cells, packed_nuclei=nuclei, planes=planes, images=())
+
+    def of_sample(self, name: str) -> "Outlines":
+        """Those named <name>:<label>, or of the image that is named like it, under their labels."""
+        prefix = f"{self.find_images([name])[0] if self.images else name}:"
+        own = self.names[self.names.str.startswith(prefix)]
+        return self.renamed(own, own.str.removeprefix(prefix))
+
+    def find_images(self, names: Iterable[str], taken: Collection[str] = ()) -> list[str]:
+        """The image that each sample or field is named like. None may serve twice."""
+        found = _match_files(names, self.images)
+        if len({*found, *taken}) < len(found) + len(taken):
+            raise InputError(
+                f"Several images are named like one of the files {name_some(self.images)}. Name a "
+                "file of outlines for each image."
+            )
+        return found
 
 
 @dataclass(frozen=True)
 class OutlineFiles:
     """Outlines of cells and of nuclei that are kept apart under the same ids, as vendors do."""
 
-    cell: Any = None
-    nucleus: Any = None
+    cell: Path | None = None
+    nucleus: Path | None = None
 
 
-def read_outlines(source: Any, *, nuclei: Any = None, pixel_size: Any = None) -> Outlines:
+OutlinesLike: TypeAlias = Drawing | Outlines | OutlineFiles
+
+
+def read_outlines(
+    source: OutlinesLike,
+    *,
+    nuclei: Drawing | None = None,
+    pixel_size: ArrayLike | None = None,
+    encoding: str | None = None,
+) -> Outlines:
     """Read and repair the outlines of cells and nuclei.
 
     Parameters
     ----------
-    source
+    source : path, array, DataFrame, Series or dict
         A path to a label mask, ImageJ ROIs, Cellpose's outlines, a vertex table, GeoJSON,
-        GeoParquet or a vendor's folder; an array of labels; a DataFrame of vertices (`cell`, `x`,
-        `y`, and optionally `kind`, "cell" or "nucleus"); a GeoDataFrame; or a dict or Series from
-        each cell to its Shapely geometry or array of vertices.
+        GeoParquet, a vendor's folder or a folder with a file for each image; an array of labels,
+        (y, x) or (z, y, x); a DataFrame of vertices (`cell`, `x`, `y`, and optionally `kind`,
+        "cell" or "nucleus"); a GeoDataFrame; or a dict or Series from each cell to its Shapely
+        geometry or array of vertices, (vertices, 2).
     nuclei : optional
         Nuclei in any of these forms. Each goes to the cell that it lies in, whatever its label.
     pixel_size : number or (x, y, z), optional
         The size of a pixel in the molecules' units. One number leaves z as a plane's number.
+    encoding : str, optional
+        Of a text file, such as "cp1250". By default it is detected.
+
+    Returns
+    -------
+    Outlines
+        Its `cells` and `nuclei` are Series of Shapely shapes, (cells,), under the cells' names.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> import numpy as np
+    >>> mask = np.zeros((20, 30), int)
+    >>> mask[2:8, 3:13], mask[10:18, 15:20] = 1, 2
+    >>> outlines = fl.read_outlines(mask, pixel_size=0.5)
+    >>> {cell: shape.area for cell, shape in outlines.cells.items()}
+    {'1': 15.0, '2': 10.0}
     """
     if isinstance(source, Outlines):
         if nuclei is not None or pixel_size is not None:
             raise InputError("Give nuclei and pixel_size when the outlines are first read.")
         return source
-    if isinstance(source, str | PathLike) and Path(source).expanduser().is_dir():
-        source = _in_folder(Path(source).expanduser())
-    files, notes = source if isinstance(source, OutlineFiles) else OutlineFiles(source), list[str]()
-    parts = [] if files.cell is None else [read_shapes(files.cell, notes)]
-    if files.nucleus is not None:
-        parts.append(read_shapes(files.nucleus, notes).assign(nucleus=True))
-    if nuclei is not None:
-        parts.append(in_cells(read_shapes(nuclei, notes), parts[0], notes))
-    if pixel_size is not None:
-        size = pd.to_numeric(np.ravel(pixel_size), errors="coerce")
-        if len(size) not in (1, 3) or not (np.isfinite(size) & (size > 0)).all():
-            raise InputError("A pixel's size is one positive number, or three for x, y and z.")
-        scale = np.diag([*size, 1] if len(size) == 3 else [*size, *size, 1, 1])
+    scale = None if pixel_size is None else _scale(pixel_size)
+    if folder := _as_folder(source):
+        source = _vendors_in(folder) or folder
+    notes, images = list[str](), dict[str, Path]()
+    if isinstance(source, OutlineFiles):
+        parts = _read_cells(source.cell, nuclei, encoding, notes) if source.cell else []
+        if source.nucleus:
+            parts.append(read_shapes(source.nucleus, notes, encoding).assign(nucleus=True))
+    elif folder and (images := drawings.image_files(folder)):
+        parts = _read_images(images, nuclei, encoding, notes)
+    else:
+        parts = _read_cells(source, nuclei, encoding, notes)
+    if scale is not None:
         parts = [moved(part, scale) for part in parts]
-    return assemble(parts, notes)
+    return replace(assemble(parts, notes), images=tuple(images))
+
+
+def _scale(pixel_size: ArrayLike) -> np.ndarray:
+    size = pd.to_numeric(np.ravel(pixel_size), errors="coerce")
+    if len(size) not in (1, 3) or not (np.isfinite(size) & (size > 0)).all():
+        raise InputError("A pixel's size is one positive number, or three for x, y and z.")
+    return np.diag([*size, 1] if len(size) == 3 else [*size, *size, 1, 1])
+
+
+def _as_folder(source: object) -> Path | None:
+    path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
+    return path if path and path.is_dir() else None
+
+
+def _read_cells(
+    cells: Drawing, nuclei: Drawing | None, encoding: str | None, notes: list[str]
+) -> list[pd.DataFrame]:
+    rows = read_shapes(cells, notes, encoding)
+    if nuclei is None:
+        return [rows]
+    return [rows, in_cells(read_shapes(nuclei, notes, encoding), rows, notes)]
+
+
+def _read_images(
+    images: Mapping[str, Path], nuclei: Drawing | None, encoding: str | None, notes: list[str]
+) -> list[pd.DataFrame]:
+    of_nuclei: list[Path | None] = [None] * len(images)
+    if nuclei is not None:
+        folder = _as_folder(nuclei)
+        if not folder or not (files := drawings.image_files(folder, of_nuclei=True)):
+            raise InputError("The cells have a file for each image. Give such a folder of nuclei.")
+        of_nuclei = [files[name] for name in _match_files(images, files)]
+    return [
+        rows.set_axis(f"{image}:" + rows.index)
+        for (image, path), inner in zip(images.items(), of_nuclei, strict=True)
+        for rows in _read_cells(path, inner, encoding, notes)
+    ]
+
+
+def _match_files(names: Iterable[str], files: Collection[str]) -> list[str]:
+    """For each name, the file whose own words and numbers it has: fov_007_mask is for "7"."""
+    words = {file: _words(file) for file in files}
+    n_before = _n_shared(words.values())
+    n_after = _n_shared(each[::-1] for each in words.values())
+    common = set.intersection(*({w for w in each if w.isalpha()} for each in words.values()))
+    by_first_word: dict[str, dict[str, list[str]]] = {}
+    for file, each in words.items():
+        own = [word for word in each[n_before : len(each) - n_after] if word not in common]
+        by_first_word.setdefault(own[0] if own else "", {})[file] = own
+
+    found = []
+    for name in names:
+        given, scores = _words(name), {}
+        for word in {"", *given}:
+            for file, own in by_first_word.get(word, {}).items():
+                rest = iter(given)
+                if all(word in rest for word in own):  # in the same order
+                    run = SequenceMatcher(None, given, words[file]).find_longest_match()
+                    scores[file] = len(own), run.size
+        best = [file for file, score in scores.items() if score == max(scores.values())]
+        if len(best) != 1:
+            raise InputError(
+                f"No single file of outlines is named like {name.strip()!r}; there are "
+                f"{name_some(files)}. Name a file for each image; and if another column tells the "
+                "images apart, pass columns={'field': NAME}."
+            )
+        found += best
+    return found
+
+
+def _n_shared(names: Iterable[list[str]]) -> int:
+    """With how many words all these names start alike."""
+    return len(list(takewhile(lambda words: len(set(words)) == 1, zip(*names, strict=False))))
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|[1-9]\d*|0(?!\d)", name.casefold())
 
 
 def combine_outlines(parts: list[Outlines]) -> Outlines:
@@ -254,59 +268,23 @@ def vendor_outlines(folder: Path, prefix: str, kind: vendors.Format) -> OutlineF
     return OutlineFiles(**files) if any(files.values()) else None
 
 
-def _in_folder(folder: Path) -> OutlineFiles | Path:
+def _vendors_in(folder: Path) -> OutlineFiles | None:
     for kind in sorted(vendors.FORMATS, key=lambda kind: -len(kind.outline_stems)):
-        found = vendors.find_files(folder, stem) if (stem := kind.outline_stems.get("cell")) else {}
-        if len(prefixes := [p for p in found if not p.endswith("union")]) == 1:  # Proseg has both
-            return vendor_outlines(folder, prefixes[0], kind) or folder
-    return folder
-
-
-def read_shapes(source: Any, notes: list[str]) -> pd.DataFrame:
-    """The rows of `shape_rows`, under the cells' names."""
-    name = "The segmentation"
-    if isinstance(source, str | PathLike):
-        source = Path(source).expanduser()
-        name = source.name
-    form = "outlines"
-    try:
-        form, read = _recognise(source)
-        if form == "labels":
-            return masks.from_mask(source, name, notes)
-        return from_table(FrameTable(read(source), name) if read else as_table(source), notes)
-    except InputError:
-        raise
-    except Exception as error:  # each decoder has errors of its own for a damaged file
-        raise InputError(f"{name} is not valid {form}, and may be damaged: {error!r}") from error
-
-
-def _recognise(source: Any) -> tuple[str, Callable[[Any], pd.DataFrame] | None]:
-    """The form's name, and the function that makes a table of it, if it is not one."""
-    if isinstance(source, Mapping) and {"features", "type"} <= source.keys():
-        return "GeoJSON", drawings.from_geojson
-    if isinstance(source, Mapping | pd.Series):
-        return "geometry", drawings.from_objects
-    if not isinstance(source, Path):
-        return "labels" if hasattr(source, "ndim") and hasattr(source, "dtype") else "data", None
-    if not source.exists():  # it may be a workbook's sheet
-        return "data", None
-    if source.suffix.lower() in masks.SUFFIXES:
-        return "labels", None
-    if re.search(r"(?i)json(\.\w+)?$", source.name):
-        return "GeoJSON", drawings.from_geojson
-    if rois := drawings.roi_files(source):
-        return "ImageJ ROI data", lambda _: drawings.from_rois(rois)
-    if fields := sorted(source.glob(vendors.FIELD_OUTLINES)):
-        return "HDF5", lambda _: pd.concat(map(drawings.from_hdf5, fields))
-    if ".txt" in source.name.lower() and source.is_file() and drawings.is_cellpose_text(source):
-        return "Cellpose text", drawings.from_cellpose_text
-    return "data", None
+        if stem := kind.outline_stems.get("cell"):
+            # Proseg also writes the union of its layers.
+            prefixes = [p for p in vendors.find_files(folder, stem) if not p.endswith("union")]
+            if len(prefixes) == 1:
+                return vendor_outlines(folder, prefixes[0], kind)
+    return None
 
 
 def moved(rows: pd.DataFrame, matrix: np.ndarray) -> pd.DataFrame:
     """The same rows after an affine map of x, y and z, in which planes stay level."""
-    shapes, turned, shift = rows["shape"].to_numpy(copy=True), matrix[:2, :2].T, matrix[:2, 3]
-    for turn in in_turns(len(shapes)) if not np.allclose(matrix, np.eye(4), 0, 1e-12) else ():
+    if np.allclose(matrix, np.eye(4), 0, 1e-12):
+        return rows
+    shapes = rows["shape"].to_numpy(copy=True)
+    turned, shift = matrix[:2, :2].T, matrix[:2, 3]
+    for turn in in_turns(len(shapes)):
         shapes[turn] = pack(shapely.transform(unpack(shapes[turn]), lambda xy: xy @ turned + shift))
     return rows.assign(shape=shapes, plane=rows["plane"].to_numpy() * matrix[2, 2] + matrix[2, 3])
 
@@ -329,6 +307,7 @@ def in_cells(nuclei: pd.DataFrame, cells: pd.DataFrame, notes: list[str]) -> pd.
 
 
 def assemble(parts: list[pd.DataFrame], notes: list[str]) -> Outlines:
+    """Unite the rows of `read_shapes` into one shape for each cell, and one for its nuclei."""
     found = pd.concat(parts)
     codes, names = pd.factorize(found.index)
     usable = found["shape"].notna().to_numpy() & (codes >= 0)
@@ -344,4 +323,76 @@ def assemble(parts: list[pd.DataFrame], notes: list[str]) -> Outlines:
     stacked = len(cells) < is_cell.sum() and found["plane"][is_cell].nunique() > 1
     planes = found.loc[is_cell, ["shape", "plane"]].rename_axis("cell") if stacked else None
     counts = int(found["mended"].sum()), int((~usable).sum())
-    return Outlines(cells, nuclei, planes, *counts, tuple(notes))
+    return Outlines(cells, nuclei, planes, *counts, tuple(dict.fromkeys(notes)))
+
+
+class Assigner:
+    """Finds molecules' cells, and keeps count of how well the outlines fit."""
+
+    def __init__(self, outlines: Outlines, by_plane: bool) -> None:
+        self.outlines, self.names = outlines, outlines.packed_cells.index
+        if not len(self.names):
+            raise InputError("Molecules cannot be assigned: no outline of a cell encloses an area.")
+        shapes, cell = outlines.packed_cells.to_numpy(), np.arange(len(self.names))
+        self.planes, layer = None, np.zeros(len(shapes), np.intp)
+        if by_plane and outlines.planes is not None:
+            shapes = outlines.planes["shape"].to_numpy()
+            cell = self.names.get_indexer(outlines.planes.index)
+            self.planes, layer = np.unique(
+                outlines.planes["plane"].to_numpy(float), return_inverse=True
+            )
+        self._n_planes = layer.max() + 1
+        if outlines.images:
+            image = pd.Index(outlines.images).get_indexer(self.names.str.split(":").str[0])
+            layer = layer + self._n_planes * image[cell]
+        self._grid = Grid(shapes, cell, layer)
+        self.n_seen = self.n_inside = self.n_in_several = 0
+        self.low, self.high = np.full(2, np.inf), np.full(2, -np.inf)
+
+    def assign(
+        self,
+        x: np.ndarray,
+        y: np.ndarray,
+        z: np.ndarray | None = None,
+        image: np.ndarray | None = None,
+    ) -> np.ndarray:
+        """Each molecule's position in `names`, or OUTSIDE, or IN_SEVERAL."""
+        layer = np.zeros(len(x), np.intp) if image is None else self._n_planes * image
+        if self.planes is not None and z is not None:
+            plane = np.searchsorted((self.planes[1:] + self.planes[:-1]) / 2, z, "right")
+            is_near = np.abs(z - self.planes[plane]) <= np.diff(self.planes).min() / 2
+            layer = np.where(is_near, layer + plane, -1)
+        cells = self._grid.locate(np.column_stack([x, y]).astype(float, copy=False), layer)
+        self.n_seen += len(x)
+        self.n_inside += int(np.count_nonzero(cells != OUTSIDE))
+        self.n_in_several += int(np.count_nonzero(cells == IN_SEVERAL))
+        self.low = np.minimum(self.low, [x.min(initial=np.inf), y.min(initial=np.inf)])
+        self.high = np.maximum(self.high, [x.max(initial=-np.inf), y.max(initial=-np.inf)])
+        return cells
+
+    def check(self, source: str, trusted: bool) -> None:
+        """Refuse outlines that caught no more molecules than misplaced ones would."""
+        if not trusted and self.n_in_several > _MOST_SHARE_IN_SEVERAL * self.n_inside:
+            raise InputError(
+                f"The outlines overlap: {self.n_in_several:,} molecules of {source} are in two. "
+                "If they are of different fields or samples, give each as an input of its own. "
+                "To drop those molecules and go on, pass trust_outlines=True."
+            )
+        share = self.n_inside / max(self.n_seen, 1)
+        if share >= 0.5 or not self.n_seen or (trusted and share > 0):
+            return
+        grid = self._grid
+        low, high = grid.bounds[:, :2], grid.bounds[:, 2:]
+        area = grid.areas[((low <= self.high) & (high >= self.low)).all(axis=1)].sum()
+        covered = area / grid.n_layers / max((self.high - self.low).prod(), 1e-300)
+        if share < max(_LEAST_SHARE_INSIDE, _LEAST_ENRICHMENT * covered):
+            spans = [
+                f"x {start[0]:.5g} to {end[0]:.5g} and y {start[1]:.5g} to {end[1]:.5g}"
+                for start, end in [(self.low, self.high), (grid.low, grid.high)]
+            ]
+            raise InputError(
+                f"Most molecules of {source} lie outside the outlines ({1 - share:.0%}), which may "
+                f"be mirrored, shifted or in other units. The molecules span {spans[0]}; the "
+                f"outlines {spans[1]}. If they are in pixels, give read_outlines a pixel_size. If "
+                "they are right, as when only some cells were outlined, pass trust_outlines=True."
+            )

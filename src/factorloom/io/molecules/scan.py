@@ -4,189 +4,31 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import shapely
 
+from factorloom.compiling import compiled, frozen
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import vendors
-from factorloom.io.molecules.assignment import IN_SEVERAL, OUTSIDE, Assigner
-from factorloom.io.molecules.columns import (
-    FIELD_MARK,
-    SAMPLE_MARK,
-    Batch,
-    CellIds,
-    ExtraColumn,
-    name_cells,
-)
-from factorloom.io.molecules.outlines import Outlines
+from factorloom.io.molecules import cell_ids, vendors
+from factorloom.io.molecules.cell_ids import FIELD_MARK, CellIds, name_cells
+from factorloom.io.molecules.outlines import Assigner, Outlines
 from factorloom.io.molecules.sources import Source
-from factorloom.io.molecules.vendors import NO_CELL, UNASSIGNED, simplify
+from factorloom.io.molecules.vendors import Batch
 from factorloom.io.tables import BATCH_ROWS, reading
-from factorloom.labels import NO_LABEL, TEXT, Pairs, Vocabulary, encode_labels
+from factorloom.labels import NO_LABEL, TEXT, Column, Pairs, Vocabulary, encode_labels
 from factorloom.parallel import helper_threads
-
-# Places cannot tell fields whose cells coincide from two channels of one field. Only names can.
-_FIELD = "(fov|field(ofview)?|position|image|well|slide|section|tile|roi)(id|name|number)?"
-_GROUP = f"{_FIELD}|condition|treatment|replicate|batch|experiment|run|patient|donor"
-_FEWEST = 5  # molecules, to have a width
-_SAMPLED, _ROWS_EXAMINED = 30_000, 250_000
-
-
-class Fields:
-    """Numbers the pairs of sample and field that one input has. Without those columns, one."""
-
-    def __init__(self, source: Source) -> None:
-        named = (f"extra {name}" for name in source.extras if re.fullmatch(_FIELD, simplify(name)))
-        self._columns = ("sample", "field" if "field" in source.columns else next(named, ""))
-        self._pairs, self._of_cell = Pairs(Vocabulary(), FIELD_MARK, ""), np.zeros(0, np.int32)
-
-    def follow(self, batch: Batch, cell: np.ndarray, held: np.ndarray, n_cells: int) -> np.ndarray:
-        """Note the cells' fields. Returns `cell`, with -1 less the field where not `held`."""
-        if not any(column in batch for column in self._columns):
-            return cell if held.all() else np.where(held, cell, np.int32(-1))
-        blank = pd.Categorical.from_codes(np.full(len(batch), -1, np.int8), [])
-        sample, field = (batch.columns.get(column, blank) for column in self._columns)
-        codes = self._pairs.pair(sample, self._pairs.labels.encode(field))
-        self._of_cell = self.of_cells(n_cells)
-        self._of_cell[cell[held]] = codes[held]
-        return np.where(held, cell, -1 - codes)
-
-    def of_cells(self, n_cells: int) -> np.ndarray:
-        return np.pad(self._of_cell, (0, n_cells - len(self._of_cell)))
-
-    def table(self) -> pd.DataFrame:
-        """The `sample` and `field` that each code stands for."""
-        pairs = self._pairs.text.to_pylist() or [FIELD_MARK]
-        return pd.DataFrame([p.split(FIELD_MARK, 1) for p in pairs], columns=["sample", "field"])
-
-
-class Unassigned:
-    """Picks the ids that mean "in no cell". Doubtful ones are judged by their places."""
-
-    def __init__(self, source: Source) -> None:
-        self.source, kind, given = source, source.format, source.unassigned
-        self.markers = [*UNASSIGNED, *kind.unassigned, *given, *(NO_CELL if kind.stem else ())]
-        self.doubted, self.notes = list[str](), list[str]()
-
-    def __call__(self, ids: pa.Array) -> list[str]:
-        if "assigned" in self.source.columns:
-            return self.markers
-        odd = ids.filter(pc.match_substring_regex(ids, r"^(0|-\d+|\D+)$")).to_pylist()
-        odd = sorted(set(odd) - {*self.markers, *self.doubted})
-        if len(odd) + len(self.doubted) > 5:  # then such ids are the rule
-            odd = [name for name in odd if name in ("0", *NO_CELL)]
-        self.doubted += odd
-        # A user who lists even -1 has listed them all.
-        points = self._sample(odd) if odd and "-1" not in self.source.unassigned else None
-        for name in odd:
-            if points is not None and self._is_background(name, points):
-                self.markers.append(name)
-                self.notes.append(f"The id {name!r} lies around the cells, and was taken for none.")
-            elif name in NO_CELL:
-                self.notes.append(f"The id {name!r} in {self.source.label} was taken for a cell.")
-        return self.markers
-
-    def _sample(self, odd: list[str]) -> pd.DataFrame:
-        """Molecules from the first batches that hold each of these ids, and any other."""
-        roles = self.source.columns.keys() & {"x", "y", "cell", "field", "sample"}
-        random, examined = np.random.default_rng(0), np.zeros(len(odd) + 1)
-        ids, parts = CellIds(Vocabulary(lambda new: self.markers)), list[pd.DataFrame]()
-        for batch in self.source.batches({role: self.source.columns[role] for role in roles}):
-            codes = np.flatnonzero(np.bincount(ids.written.encode(batch["cell"]) + 1)[1:])
-            met = pc.index_in(ids.written.spell(codes), pa.array(odd)).fill_null(-1).unique()
-            if is_news := not parts or (examined[met] < _ROWS_EXAMINED).any():
-                rows = random.choice(len(batch), min(len(batch), _SAMPLED), replace=False)
-                places = {axis: batch.numbers(axis)[rows] for axis in "xy"}
-                batch.columns = {role: batch[role].take(rows) for role in roles}
-                parts.append(pd.DataFrame(places | {"cell": ids.encode(batch)}))
-            examined[met] += len(batch)
-            if examined.min() >= (_ROWS_EXAMINED if is_news else 1):
-                break
-        points = pd.concat(parts, ignore_index=True)
-        points = points[(points["cell"] >= 0) & np.isfinite(points["x"] + points["y"])]
-        pattern = f"(?s)^(?P<field>.*[{SAMPLE_MARK}{FIELD_MARK}]|)(?P<id>.*)"
-        told = pc.extract_regex(ids.cells.text, pattern).flatten()
-        field, name = (pd.Categorical(part.to_pandas())[points["cell"]] for part in told)
-        offsets = points[["x", "y"]] - points.groupby("cell").transform("median")
-        return points.assign(away=np.hypot(offsets["x"], offsets["y"]), field=field, id=name)
-
-    def _is_background(self, name: str, points: pd.DataFrame) -> bool:
-        """Background is wider than the cells of its field, and has them within its hull."""
-        others = points[~points["id"].isin([name, *self.markers, *NO_CELL, "0"])]
-        own = points[(points["id"] == name) & points["field"].isin(others["field"])]
-        field = own["field"].mode()[:1]
-        if len(own := own[own["field"].isin(field)]) < _FEWEST:
-            return False
-        by_cell = others[others["field"].isin(field)].groupby("cell")
-        cells, sizes = by_cell[["x", "y", "away"]].median(), by_cell.size()
-        width, usual = own["away"].median(), cells["away"][cells["away"] > 0].quantile(0.9)
-        if width <= 1.5 * usual or (np.isnan(usual) and len(own) <= 5 * sizes.mean()):
-            return False
-        hull = shapely.multipoints(own[own["away"] <= 3 * width][["x", "y"]]).convex_hull
-        held = shapely.contains_xy(hull, cells["x"], cells["y"]).sum()
-        if not held and width < (10 if 2 * len(own) > sizes.mean() else 3) * usual:
-            return False  # only a large cell
-        sparse = 2 * len(own) * usual**2 < sizes.mean() * width**2
-        # Where images or cells are stacked in one frame, any large cell holds others.
-        stacked = width < 3 * usual and len(cells) > 1 and _spacing(cells[["x", "y"]]) < usual
-        if stacked and not sparse:
-            return False
-        around = 2 * held >= len(cells) and (sparse or held >= 5)
-        around |= name in NO_CELL or (width > 10 * usual and held >= 5)
-        if around and usual > 0 and not stacked:
-            return True
-        if name not in NO_CELL and not name[-1].isdigit():
-            return False  # a word such as "neuron" is a cell until shown otherwise
-        raise InputError(
-            f"In {self.source.label} the molecules with the id {name!r} may be in no cell. If so, "
-            f"pass unassigned=[{name!r}]; if they are a cell, pass unassigned=['-1']."
-        )
-
-
-def check_fields(extras: list[ExtraColumn], source: Source) -> None:
-    """Refuse ids that name another cell under each value of some column."""
-    # A cell's type may tell such cells apart as well, but fields follow one another in the file.
-    found = [(_n_repeated(e), -e.n_changes, e.name) for e in extras if e.varies and len(e.sums)]
-    n_repeated, _, name = max(found, default=(0, 0, ""))
-    if n_repeated:
-        role = "sample" if "field" in source.columns else "field"
-        raise InputError(
-            f"In {source.label} {n_repeated:,} cell ids seem to name another cell under another "
-            f"value of {name!r}. If ids start again in each, pass columns={{{role!r}: {name!r}}}; "
-            f"if not, pass columns={{{role!r}: None}}."
-        )
-
-
-def _n_repeated(extra: ExtraColumn) -> int:
-    """A cell across a field's border has two parts that touch. Two cells lie apart."""
-    sums = extra.sums[extra.sums[:, 0, 0] > 0]
-    both = sums[sums[:, :, 0].min(axis=1) >= _FEWEST]
-    means = both[..., 1:] / both[..., :1]
-    reach = np.sqrt(np.abs(means[..., 2] - (means[..., :2] ** 2).sum(axis=2))).sum(axis=1)
-    gap = np.hypot(*(means[:, 0, :2] - means[:, 1, :2]).T)
-    # Two foci of one cell lie apart too, but no farther than neighbouring cells do.
-    repeated = gap > np.maximum(2 * reach, 0.9 * _spacing(sums[:, 0, 1:3] / sums[:, 0, :1]))
-    if re.fullmatch(_GROUP, simplify(extra.name)):
-        repeated |= gap < 0.5 * reach
-        if 2 * np.count_nonzero(sums[:, 1, 0]) > len(sums):
-            return int(np.count_nonzero(sums[:, 1, 0]))
-    return repeated.sum() * (4 * repeated.sum() > len(both))
-
-
-def _spacing(centres: np.ndarray | pd.DataFrame) -> float:
-    """The usual distance to the nearest other cell, or 0 if there is none."""
-    from scipy.spatial import KDTree  # slow to import, and seldom needed
-
-    return float(np.median(KDTree(centres).query(centres, [2])[0])) if len(centres) > 1 else 0
-
+from factorloom.polygons import IN_SEVERAL, OUTSIDE
 
 MOST_GENES, MOST_CELLS, MOST_COUNT = 250_000, 20_000_000, 1_000_000
+# Ids that start again are looked for in a sample: the first ids, and one in so many later ones.
+_FIRST_IDS, _ID_STEP, _LAST_ID = 64, 128, 1 << 16
+_SAMPLED_OF_BATCH, _MOST_SAMPLED = 50_000, 1_000_000  # molecules
+_UNSEEN = -2
 
 
 @dataclass(frozen=True)
@@ -217,33 +59,42 @@ class MoleculeBatch:
         return MoleculeBatch(*joined)
 
 
-class Wanted(NamedTuple):
-    """What a pass gives beyond the molecules in cells."""
-
-    unassigned: bool = False
-    numbered: bool = False
-
-
 class Scan:
-    """The state of one pass. Genes are numbered in a vocabulary that all inputs share."""
+    """The state of one pass. Genes are numbered in a vocabulary that all inputs share.
+
+    With `outlines`, molecules are assigned by them. The options are those of `Molecules.batches`.
+    After the pass, `cells` has the cells' ids and `constants` their extra columns, beside `notes`.
+    """
 
     def __init__(
-        self, source: Source, genes: Vocabulary, outlines: Outlines | None, wanted: Wanted
+        self,
+        source: Source,
+        genes: Vocabulary,
+        outlines: Outlines | None,
+        unassigned: bool,
+        numbered: bool,
     ) -> None:
-        self.source, self.genes, self.wanted, self.fields = source, genes, wanted, Fields(source)
+        self.source, self.genes = source, genes
+        self.unassigned, self.numbered = unassigned, numbered
         self.n_rows = self.n_read = 0  # a row may stand for several molecules
-        self.dropped, self.has_counts = Counter[str](), False
-        self.unassigned = Unassigned(source)
-        self.ids = CellIds(Vocabulary(self.unassigned))
-        self.assigner = Assigner(outlines, "z" in source.columns) if outlines else None
-        vouched = source.chosen.get("sample" if "field" in source.columns else "field", "") is None
-        self.extras = [ExtraColumn(name, not (vouched or outlines)) for name in source.extras]
+        self.dropped = Counter[str]()
+        self.has_counts = False
+        self.fields = _Fields(source)
+        self._background = _background(source)
+        self._ids = CellIds(Vocabulary(self._background))
+        self._assigner = Assigner(outlines, "z" in source.columns) if outlines else None
+        self._images = list[str]()  # each field's, where each has a file of outlines
+        self._extras = [_ExtraColumn(name) for name in source.extras]
+        self._free_role = "sample" if "field" in source.columns else "field"
+        self._checks_ids = not outlines and source.chosen.get(self._free_role, "") is not None
+        self._sampled = list[pd.DataFrame]()
         self._matches: dict[str, np.ndarray] = {}  # of each pattern, with the genes' names
-        self._samples, self._has_z = Vocabulary(), "z" in source.columns
+        self._samples = Vocabulary()
+        self._has_z = "z" in source.columns
 
     @property
-    def n_cells(self) -> int:
-        return len(self.assigner.names) if self.assigner else len(self.ids.cells)
+    def _n_cells(self) -> int:
+        return len(self._assigner.names) if self._assigner else len(self._ids.cells)
 
     def batches(self, n_jobs: int | None) -> Iterator[MoleculeBatch]:
         extras = {f"extra {name}": at for name, at in self.source.extras.items()}
@@ -252,85 +103,64 @@ class Scan:
             coming = pool.submit(next, batches, None)
             while (batch := coming.result()) is not None:
                 coming = pool.submit(next, batches, None)  # fetched while this one is sifted
-                self.n_rows += len(batch)
                 yield from self._sift(batch, pool)
-        if self.assigner:
-            trusted = self.source.own_outlines or self.source.trust_outlines
-            self.assigner.check(self.source.label, trusted)
-        if not self.n_read:
-            raise InputError(f"{self.source.label} is empty: it has no molecules.")
-        if self.n_read == self.dropped.total():
-            reasons = ", ".join(f"{number:,} {reason}" for reason, number in self.dropped.items())
-            raise InputError(f"All molecules of {self.source.label} were dropped: {reasons}.")
-        check_fields(self.extras, self.source)
+        self._check_whole()
+        self._finish()
 
-    def cells(self) -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
-        """After the pass: the cells' ids, their extra columns, and notes."""
-        if self.assigner:
-            cells = name_cells(pa.array(self.assigner.names, TEXT))
+    def _finish(self) -> None:
+        """Describe the cells, and let go of what served only the pass."""
+        if not self._assigner:
+            cells = self._ids.describe(self.source.label)
+        elif self._images:
+            cells = self._cells_of_images(self._assigner.names)
+        else:
+            cells = name_cells(pa.array(self._assigner.names, TEXT))
             if len(self._samples):
                 cells["sample"] = self._samples.text[0].as_py()
-        else:
-            cells = self.ids.describe(self.source.label)
-        found = {extra.name: extra.values() for extra in self.extras}
+        found = {extra.name: extra.values() for extra in self._extras}
         constant = {name: values for name, values in found.items() if values is not None}
-        notes = list(filter(None, self._notes(found.keys() - constant)))
-        return cells, pd.DataFrame(constant, index=range(len(cells))), notes
+        self.cells, self.constants = cells, pd.DataFrame(constant, index=range(len(cells)))
+        self.notes = list(filter(None, self._notes(found.keys() - constant)))
+        del self._ids, self._assigner, self._extras, self._sampled
 
     def _sift(self, batch: Batch, pool: Executor) -> Iterator[MoleculeBatch]:
+        molecules = self._decode(batch, pool)
+        counts = _counts(batch) if "count" in batch else None
+        self.n_rows += len(batch)
+        self.n_read += len(batch) if counts is None else int(counts.sum())
+
+        keep, sound = self._filter(batch, molecules, counts)
+        if self._assigner:
+            self._assign(self._assigner, batch, molecules, np.flatnonzero(keep))
+            self._drop("outside every outline", molecules.cell == OUTSIDE, keep, counts)
+            self._drop("in overlapping outlines", molecules.cell == IN_SEVERAL, keep, counts)
+        self._follow_cells(batch, molecules, keep)
+        if self.unassigned:
+            cell = self.fields.follow(batch, molecules.cell, keep, self._n_cells)
+            molecules, keep = replace(molecules, cell=cell), sound
+
+        if counts is not None:
+            self.has_counts |= bool(counts.max() > 1)
+            yield from _repeat(molecules, counts * keep)
+        elif keep.any():
+            yield molecules if keep.all() else molecules.take(np.flatnonzero(keep))
+
+    def _decode(self, batch: Batch, pool: Executor) -> MoleculeBatch:
+        """Every row. Those that are still to be assigned have the cell 0."""
         encoding_genes = pool.submit(self.genes.encode, batch["gene"])
-        cell = np.zeros(len(batch), np.int32) if self.assigner else self.ids.encode(batch)
+        cell = np.zeros(len(batch), np.int32) if self._assigner else self._ids.encode(batch)
         x, y, z = batch.numbers("x"), batch.numbers("y"), self._z(batch)
         in_nucleus = batch.flags("in_nucleus") if "in_nucleus" in batch else None
-        counts = _counts(batch) if "count" in batch else None
+        row = np.arange(self.n_rows, self.n_rows + len(batch)) if self.numbered else None
         gene = encoding_genes.result()
-        limits = {"gene": (len(self.genes), MOST_GENES), "cell": (self.n_cells, MOST_CELLS)}
+        limits = {"gene": (len(self.genes), MOST_GENES), "cell": (self._n_cells, MOST_CELLS)}
         for role, (n, most) in limits.items():
             if n > most:
                 raise InputError(
                     f"{self.source.label} has more than {most:,} {role}s, which is the limit. "
                     f"Check that the right column is taken for {role!r}."
                 )
-        self.n_read += len(batch) if counts is None else int(counts.sum())
-
-        def drop(reason: str, unwanted: np.ndarray) -> None:
-            """A molecule is counted under the first reason that applies."""
-            if n := int(np.count_nonzero(unwanted := unwanted & keep)):
-                self.dropped += {reason: n if counts is None else int(counts[unwanted].sum())}
-                keep[:] ^= unwanted
-
-        keep, sound = np.ones((2, len(batch)), bool)
-        drop("unassigned", cell < 0)
-        if "noise" in batch:
-            drop("background", batch.flags("noise") == 1)
-        for reason, unwanted in self._faults(batch, gene):
-            sound &= ~unwanted
-            drop(reason, unwanted)
-        for role, values in (("x", x), ("y", y), ("z", z)):
-            if values is not None:
-                sound &= _check_finite(batch, role, values, keep)
-        if self.assigner:
-            self._check_one_sample(batch)
-            rows = np.flatnonzero(keep)
-            cell[rows] = self.assigner.assign(x[rows], y[rows], None if z is None else z[rows])
-            drop("outside every outline", cell == OUTSIDE)
-            drop("in overlapping outlines", cell == IN_SEVERAL)
-        if self.extras:
-            kept_cell = cell if keep.all() else np.where(keep, cell, np.int32(-1))
-            for extra in self.extras:
-                extra.update(batch[f"extra {extra.name}"], kept_cell, x, y, self.n_cells)
-
-        if self.wanted.unassigned:
-            cell, keep = self.fields.follow(batch, cell, keep, self.n_cells), sound
-        row = np.arange(self.n_rows - len(batch), self.n_rows) if self.wanted.numbered else None
-        molecules = MoleculeBatch(x, y, z, gene, cell, in_nucleus, row)
-        if counts is not None:  # each row as often as its count says, a batch at a time
-            ends, self.has_counts = np.cumsum(counts * keep), self.has_counts or counts.max() > 1
-            for start in range(0, ends[-1], BATCH_ROWS):
-                copies = np.arange(start, min(start + BATCH_ROWS, ends[-1]))
-                yield molecules.take(np.searchsorted(ends, copies, "right"))
-        elif keep.any():
-            yield molecules if keep.all() else molecules.take(np.flatnonzero(keep))
+        return MoleculeBatch(x, y, z, gene, cell, in_nucleus, row)
 
     def _z(self, batch: Batch) -> np.ndarray | None:
         """A column that is empty throughout is no column."""
@@ -345,6 +175,31 @@ class Scan:
                 "have none. Mend or remove those rows, or pass columns={'z': None}."
             )
         return z if self._has_z else None
+
+    def _filter(
+        self, batch: Batch, molecules: MoleculeBatch, counts: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows to keep, and which are sound molecules, whether or not in a cell."""
+        keep, sound = np.ones((2, len(batch)), bool)
+        self._drop("unassigned", molecules.cell < 0, keep, counts)
+        if "noise" in batch:
+            self._drop("background", batch.flags("noise") == 1, keep, counts)
+        for reason, unwanted in self._faults(batch, molecules.gene):
+            sound &= ~unwanted
+            self._drop(reason, unwanted, keep, counts)
+        for role, values in (("x", molecules.x), ("y", molecules.y), ("z", molecules.z)):
+            if values is not None:
+                sound &= _check_finite(batch, role, values, keep)
+        return keep, sound
+
+    def _drop(
+        self, reason: str, unwanted: np.ndarray, keep: np.ndarray, counts: np.ndarray | None
+    ) -> None:
+        """Take rows out of `keep`. A molecule is counted under the first reason that applies."""
+        unwanted = unwanted & keep
+        if n := int(np.count_nonzero(unwanted)):
+            self.dropped += {reason: n if counts is None else int(counts[unwanted].sum())}
+            keep ^= unwanted
 
     def _faults(self, batch: Batch, gene: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         yield "no gene name", gene < 0
@@ -364,36 +219,197 @@ class Scan:
         known = self._matches[pattern] = np.append(known, np.asarray(new, bool))
         return [(reason, np.append(known, False)[gene])] if known.any() else []
 
-    def _check_one_sample(self, batch: Batch) -> None:
-        """Samples overlap in x and y, so one set of outlines cannot sort their molecules."""
-        if "sample" in batch:
-            codes, names = encode_labels(batch["sample"])
-            self._samples.encode(names[pd.unique(codes[codes >= 0])])
+    def _assign(
+        self, assigner: Assigner, batch: Batch, molecules: MoleculeBatch, rows: np.ndarray
+    ) -> None:
+        """Fill in the cells of these rows. Samples overlap in x and y, so each needs outlines."""
+        image = None
+        if assigner.outlines.images:
+            field = self.fields.encode(batch)
+            if len(self._images) < len(table := self.fields.table()):
+                names = list(table["sample"] + " " + table["field"])
+                self._images += assigner.outlines.find_images(
+                    names[len(self._images) :], self._images
+                )
+            image = pd.Index(assigner.outlines.images).get_indexer(self._images)[field[rows]]
+        elif "sample" in batch:
+            codes, samples = encode_labels(batch["sample"])
+            self._samples.encode(samples[pd.unique(codes[codes >= 0])])
         if len(self._samples) > 1:
             raise InputError(
                 f"{self.source.label} holds several samples and no cell column. To assign by "
-                "outline, give {sample: table} and {sample: outlines}; or, if the samples share "
-                "one coordinate system, pass columns={'sample': None}."
+                "outline, give as the outlines a folder with a file named for each sample; or, if "
+                "the samples share one coordinate system, pass columns={'sample': None}."
             )
+        z = None if molecules.z is None else molecules.z[rows]
+        molecules.cell[rows] = assigner.assign(molecules.x[rows], molecules.y[rows], z, image)
+
+    def _cells_of_images(self, names: pd.Index) -> pd.DataFrame:
+        """Cells are named as if the table had their labels: <field>_<label> in each sample."""
+        image, _, label = (part for _, part in names.to_series().str.partition(":").items())
+        own = self.fields.table().set_axis(self._images).reindex(image)
+        field = own["field"].fillna(own.index.to_series()).to_numpy()  # masks without molecules
+        ids = np.where(field == "", label, field + "_" + label.to_numpy())
+        return name_cells(pa.array(ids, TEXT), pa.array(own["sample"].fillna(""), TEXT))
+
+    def _follow_cells(self, batch: Batch, molecules: MoleculeBatch, keep: np.ndarray) -> None:
+        """Note the cells' extra columns, and sample some cells' molecules for `_check_whole`."""
+        for extra in self._extras:
+            extra.update(batch[f"extra {extra.name}"], molecules.cell, keep, self._n_cells)
+        if self._checks_ids and sum(map(len, self._sampled)) < _MOST_SAMPLED:
+            rows = _rows_of_some_cells(frozen(molecules.cell), keep)
+            rows = rows[:: 1 + len(rows) // _SAMPLED_OF_BATCH]
+            sample = {"x": molecules.x[rows], "y": molecules.y[rows], "cell": molecules.cell[rows]}
+            for extra in self._extras:
+                role = f"extra {extra.name}"
+                sample[role] = extra.encode(batch[role], rows)
+            self._sampled.append(pd.DataFrame(sample))
+
+    def _check_whole(self) -> None:
+        label = self.source.label
+        if self._assigner:
+            self._assigner.check(label, self.source.own_outlines or self.source.trust_outlines)
+        if not self.n_read:
+            raise InputError(f"{label} is empty: it has no molecules.")
+        if self.n_read == self.dropped.total():
+            reasons = ", ".join(f"{number:,} {reason}" for reason, number in self.dropped.items())
+            raise InputError(f"All molecules of {label} were dropped: {reasons}.")
+        if self._sampled:
+            sample = pd.concat(self._sampled, ignore_index=True)
+            varying = {
+                e.name: sample[f"extra {e.name}"].to_numpy() for e in self._extras if e.varies
+            }
+            points = sample[["x", "y", "cell"]].astype({"x": float, "y": float})
+            cell_ids.check_repeated_ids(points, varying, self._free_role, label)
 
     def _notes(self, varying: set[str]) -> Iterator[str]:
         source, label = self.source, self.source.label
-        yield from (source.format.note, *source.notes, *self.unassigned.notes)
+        yield from (source.format.note, *source.notes, *self._background.notes)
         if "count" in source.columns:
             name = source.tables[0].names[source.columns["count"]]
             yield f"Each row of {label} stands for as many molecules as {name!r} says."
-        if self.assigner:
-            how = "plane by plane" if self.assigner.planes is not None else "in x and y"
-            flat = self._has_z and self.assigner.planes is None
-            yield (
-                f"Molecules of {label} were assigned to cells by outline, {how}."
-                + " The outlines are flat, so z played no part in that." * flat
-            )
+        if self._assigner:
+            is_flat = self._assigner.planes is None
+            how = "in x and y" if is_flat else "plane by plane"
+            aside = " The outlines are flat, so z played no part in that."
+            note = f"Molecules of {label} were assigned to cells by outline, {how}."
+            yield note + aside if is_flat and self._has_z else note
         if varying:
             yield f"Left out because they vary within cells: {name_some(sorted(varying))}."
         for name in sorted(set(NO_LABEL).intersection(self.genes.text.to_pylist())):
             if not re.search(source.format.no_gene, name):
                 yield f"The name {name!r} was taken for a gene. Leave it empty if it means none."
+
+
+class _Fields:
+    """Numbers the pairs of sample and field that one input has. Without those columns, one."""
+
+    def __init__(self, source: Source) -> None:
+        self._columns = ("sample", source.field_role or "")
+        self._pairs = Pairs(Vocabulary(), FIELD_MARK, "")
+        self._of_cell = np.zeros(0, np.int32)
+
+    def encode(self, batch: Batch) -> np.ndarray:
+        blank = pd.Categorical.from_codes(np.full(len(batch), -1, np.int8), [])
+        sample, field = (batch.columns.get(column, blank) for column in self._columns)
+        return self._pairs.pair(sample, self._pairs.labels.encode(field))
+
+    def follow(self, batch: Batch, cell: np.ndarray, held: np.ndarray, n_cells: int) -> np.ndarray:
+        """Note the cells' fields. Returns `cell`, with -1 less the field where not `held`."""
+        if not any(column in batch for column in self._columns):
+            return cell if held.all() else np.where(held, cell, np.int32(-1))
+        codes = self.encode(batch)
+        self._of_cell = self.of_cells(n_cells)
+        self._of_cell[cell[held]] = codes[held]
+        return np.where(held, cell, -1 - codes)
+
+    def of_cells(self, n_cells: int) -> np.ndarray:
+        return np.pad(self._of_cell, (0, n_cells - len(self._of_cell)))
+
+    def table(self) -> pd.DataFrame:
+        """The `sample` and `field` that each code stands for."""
+        pairs = self._pairs.text.to_pylist() or [FIELD_MARK]
+        return pd.DataFrame([p.split(FIELD_MARK, 1) for p in pairs], columns=["sample", "field"])
+
+
+class _ExtraColumn:
+    """Follows one column through the batches, to see whether each cell has one value in it."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.varies = name, False
+        self._labels = Vocabulary()
+        self._seen = np.empty(0, np.int32)  # each cell's code
+        self._pieces: list[pd.Series] = []
+
+    def encode(self, column: pa.Array | pd.Categorical, rows: np.ndarray | slice) -> np.ndarray:
+        chosen: Column = column[rows] if isinstance(rows, slice) else column.take(rows)
+        try:
+            return self._labels.encode(chosen)
+        except (TypeError, pa.ArrowException):  # lists, shapes and the like
+            self.varies = True
+            return np.full(len(chosen), -1, np.int32)
+
+    def update(self, column: pa.Array, cells: np.ndarray, keep: np.ndarray, n_cells: int) -> None:
+        # A column that describes molecules gives itself away early, before much is spent on it.
+        for rows in (slice(0, 1 << 12), slice(1 << 12, 1 << 16), slice(1 << 16, None)):
+            if self.varies:
+                return
+            codes = self.encode(column, rows)
+            if more := n_cells - len(self._seen):
+                self._seen = np.pad(self._seen, (0, more), constant_values=_UNSEEN)
+            firsts = np.zeros(len(codes), bool)
+            self.varies |= _varies(frozen(cells[rows]), keep[rows], codes, self._seen, firsts)
+            if not self.varies and firsts.any():
+                values = cell_ids.as_series(column[rows].take(np.flatnonzero(firsts)))
+                if pd.api.types.is_string_dtype(values.dtype):
+                    values = self._labels.spell(codes[firsts]).to_pandas()
+                self._pieces.append(values.set_axis(cells[rows][firsts]))
+
+    def values(self) -> pd.Series | None:
+        """The value of each cell that has molecules, or None if the column describes molecules."""
+        return None if self.varies or not self._pieces else pd.concat(self._pieces)
+
+
+@compiled
+def _varies(
+    cells: np.ndarray, keep: np.ndarray, codes: np.ndarray, seen: np.ndarray, firsts: np.ndarray
+) -> bool:
+    """Whether any cell has another code than `seen`. Marks the first row of each new cell."""
+    for row, cell in enumerate(cells):
+        if keep[row] and seen[cell] != codes[row]:
+            if seen[cell] != _UNSEEN:
+                return True
+            seen[cell], firsts[row] = codes[row], True
+    return False
+
+
+@compiled
+def _rows_of_some_cells(cells: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    rows, n = np.empty(len(cells), np.intp), 0
+    for row, cell in enumerate(cells):
+        if (cell < _FIRST_IDS or (cell % _ID_STEP == 0 and cell < _LAST_ID)) and keep[row]:
+            rows[n] = row
+            n += 1
+    return rows[:n]
+
+
+def _background(source: Source) -> cell_ids.Background:
+    markers = [*vendors.UNASSIGNED, *source.format.unassigned, *source.unassigned]
+    if source.format.stem:
+        markers += vendors.NO_CELL
+    roles = source.columns.keys() & {"x", "y", "cell", "field", "sample"}
+    read = partial(source.batches, {role: source.columns[role] for role in roles})
+    # A user who lists even -1 has listed them all.
+    is_known = "assigned" in source.columns or "-1" in source.unassigned
+    return cell_ids.Background(markers, None if is_known else read, source.label)
+
+
+def _repeat(molecules: MoleculeBatch, counts: np.ndarray) -> Iterator[MoleculeBatch]:
+    """Each row as often as its count says, a batch at a time."""
+    ends = np.cumsum(counts)
+    for start in range(0, ends[-1], BATCH_ROWS):
+        copies = np.arange(start, min(start + BATCH_ROWS, ends[-1]))
+        yield molecules.take(np.searchsorted(ends, copies, "right"))
 
 
 def _check_finite(batch: Batch, role: str, values: np.ndarray, keep: np.ndarray) -> np.ndarray:

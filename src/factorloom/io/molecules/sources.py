@@ -2,23 +2,27 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import spatialdata, vendors
-from factorloom.io.molecules.columns import Batch, as_table, read_batches
-from factorloom.io.molecules.outlines import Outlines, vendor_outlines
+from factorloom.io.molecules.cell_ids import FIELD_NAME
+from factorloom.io.molecules.outlines import Outlines, OutlinesLike, vendor_outlines
+from factorloom.io.molecules.spatialdata import LazyOutlines
+from factorloom.io.molecules.vendors import Batch, as_table, read_batches
 from factorloom.io.tables import Table, open_table, parquet_parts, reading
 
 Chosen = Mapping[str, str | None]
+# False does without those that came with the molecules.
+GivenOutlines: TypeAlias = OutlinesLike | Sequence[OutlinesLike] | bool
 _SUFFIXES = r"(?i)(\.(csv|tsv|txt|parquet|xls\w?|gz|bz2|zst|xz|zip))+$"
 
 
@@ -30,7 +34,7 @@ class Source:
     tables: list[Table]
     format: vendors.Format
     columns: dict[str, int]
-    outlines: Any = None  # whatever read_outlines takes, or a function that gives it
+    outlines: LazyOutlines | None = None
     own_outlines: bool = True  # whether they came with the molecules
     path: Path | None = None
     named_by_user: bool = False
@@ -43,6 +47,7 @@ class Source:
     keep_controls: bool = False
     unassigned: tuple[str, ...] = ()
     trust_outlines: bool = False
+    encoding: str | None = None
 
     @property
     def label(self) -> str:
@@ -60,13 +65,19 @@ class Source:
             if at not in self.columns.values() and vendors.simplify(name) not in known
         }
 
+    @property
+    def field_role(self) -> str | None:
+        """The role of the column of fields of view, which the user or its name may point out."""
+        named = (f"extra {n}" for n in self.extras if re.fullmatch(FIELD_NAME, vendors.simplify(n)))
+        return "field" if "field" in self.columns else next(named, None)
+
     def batches(self, positions: Mapping[str, int]) -> Iterator[Batch]:
         """The rows of every table, whose columns may stand in another order than the first's."""
         first = self.tables[0].names
         for table, gene in zip(self.tables, self.genes or [""] * len(self.tables), strict=True):
             here = {role: table.names.index(first[at]) for role, at in positions.items()}
             here = dict(positions) if table.names == first else here  # names may repeat
-            for batch in filter(len, read_batches(table, here)):
+            for batch in read_batches(table, here):
                 if gene:
                     codes = np.zeros(len(batch), np.int8)
                     batch.columns["gene"] = pd.Categorical.from_codes(codes, [gene])
@@ -77,7 +88,7 @@ class Source:
         return InputError(f"{self.label} lacks the column {what}; it has {names}. {remedy}")
 
 
-def find_sources(given: Any, chosen: Chosen, encoding: str | None = None) -> list[Source]:
+def find_sources(given: object, chosen: Chosen, encoding: str | None = None) -> list[Source]:
     """Look at names and first rows only. A folder may hold several samples."""
     if spatialdata.is_spatialdata(given):
         return [_from_points("sample", spatialdata.object_points(given), chosen)]
@@ -101,7 +112,9 @@ def find_sources(given: Any, chosen: Chosen, encoding: str | None = None) -> lis
     return [_from_file(file, chosen, encoding, file != path) for file in files]
 
 
-def join_files(sources: list[Source], pattern: str | None, outlines: Any) -> list[Source]:
+def join_files(
+    sources: list[Source], pattern: str | None, outlines: GivenOutlines | None
+) -> list[Source]:
     """Take genes and samples from the files' names, and join the files of each sample."""
     if not (pattern or any(s.genes or "gene" in s.columns for s in sources)):
         pattern = "{gene}" if _are_genes(sources, outlines) else None
@@ -131,7 +144,7 @@ def join_files(sources: list[Source], pattern: str | None, outlines: Any) -> lis
     return list(samples.values())
 
 
-def _are_genes(files: list[Source], outlines: Any) -> bool:
+def _are_genes(files: list[Source], outlines: GivenOutlines | None) -> bool:
     """Whether these tables without a gene column can be nothing but a file for each gene."""
     first = files[0]
     if not first.path or first.in_store or "t" in _kinds(first.tables[0], first.extras.values()):
@@ -171,36 +184,37 @@ def with_distinct_names(sources: list[Source]) -> list[Source]:
     return sources
 
 
-def attach_outlines(sources: list[Source], outlines: Any) -> list[Source]:
+def attach_outlines(sources: list[Source], outlines: GivenOutlines) -> list[Source]:
     """Give each input its own outlines, or all of them the same."""
     names = [source.name for source in sources]
-    by_sample = isinstance(outlines, Mapping) and all(
-        isinstance(value, str | PathLike | pd.DataFrame | pd.Series | Mapping | Outlines)
-        for value in outlines.values()
-    )
-    if by_sample and "features" not in outlines:
-        outlines = {str(name): value for name, value in outlines.items()}
-        if unknown := set(outlines) - set(names):
-            raise InputError(
-                f"Outlines were given for {name_some(unknown)}; the inputs are {name_some(names)}."
-            )
-        each = [outlines.get(name) for name in names]
-    elif isinstance(outlines, list | tuple):
+    each: list[Any] = [outlines] * len(sources)
+    if isinstance(outlines, list | tuple):
         if len(outlines) != len(sources):
             raise InputError(f"Outlines were given for {len(outlines)} of {len(sources)} inputs.")
         each = list(outlines)
-    else:
-        each = [outlines] * len(sources)
-    return [
-        source
-        if given is None
-        else replace(source, outlines=_in_store(source, given), own_outlines=False)
-        for source, given in zip(sources, each, strict=True)
-    ]
+    elif isinstance(outlines, Mapping) and _is_by_sample(outlines):
+        by_sample = {str(name): value for name, value in outlines.items()}
+        if unknown := set(by_sample) - set(names):
+            raise InputError(
+                f"Outlines were given for {name_some(unknown)}; the inputs are {name_some(names)}."
+            )
+        each = [by_sample.get(name) for name in names]
+    attached = []
+    for source, given in zip(sources, each, strict=True):
+        if given is not None:
+            given = source.store.named(given) if source.store else given
+            source = replace(source, outlines=None if given is False else given, own_outlines=False)
+        attached.append(source)
+    return attached
 
 
-def _in_store(source: Source, outlines: Any) -> Any:
-    return None if outlines is False else source.store.named(outlines) if source.store else outlines
+def _is_by_sample(outlines: Mapping) -> bool:
+    """And not GeoJSON, nor by cell. A cell's array of vertices is narrower than any mask."""
+    forms = str | PathLike | pd.DataFrame | pd.Series | Mapping | Outlines
+    return "features" not in outlines and all(
+        isinstance(each, forms) or min(getattr(each, "shape", (0,))[-2:]) > 4
+        for each in outlines.values()
+    )
 
 
 def _vendor_files(folder: Path) -> list[Path]:
@@ -227,15 +241,24 @@ def _from_file(path: Path, chosen: Chosen, encoding: str | None, in_folder: bool
     return _describe(name, [table], chosen, path=path, outlines=outlines)
 
 
-def _from_points(name: str, points: spatialdata.Points, chosen: Chosen, path: Any = None) -> Source:
-    details = {"path": path, "outlines": points.outlines, "in_store": True, "store": points}
-    return _describe(name, points.tables, chosen, points.keys, **details)
+def _from_points(
+    name: str, points: spatialdata.Points, chosen: Chosen, path: Path | None = None
+) -> Source:
+    return _describe(name, points.tables, chosen, points.keys, path, points.outlines, points)
 
 
 def _describe(
-    name: str, tables: list[Table], chosen: Chosen, stored: Chosen | None = None, **details: Any
+    name: str,
+    tables: list[Table],
+    chosen: Chosen,
+    stored: Chosen | None = None,
+    path: Path | None = None,
+    outlines: LazyOutlines | None = None,
+    store: spatialdata.Points | None = None,
 ) -> Source:
+    """Find the tables' format and columns. `stored` are the columns that a store names."""
     table, kind = tables[0], vendors.recognise(tables[0].names)
+    in_store, notes = store is not None, list[str]()
     # pandas numbers the columns of a bare array from 0.
     if headless := table.lacks_header and table.names[:2] != ["0", "1"]:
         table = table.without_header()
@@ -243,8 +266,8 @@ def _describe(
         known = (f for pattern, f in vendors.HEADERLESS.items() if re.fullmatch(pattern, layout))
         tables, kind = [table], vendors.PLAIN if "x" in chosen else next(known, vendors.PLAIN)
     elif skipped := table.further_headers:
-        tables = [table := table.skipping(skipped)]
-        details["notes"] = (f"Rows of words under the header were skipped: {skipped}.",)
+        table = table.skipping(skipped)
+        tables, notes = [table], [f"Rows of words under the header were skipped: {skipped}."]
     # A store names its gene and cell columns, but CosMx's cells take more than one to tell.
     usual = {role: name for role, name in (stored or {}).items() if name in table.names}
     usual = {r: n for r, n in usual.items() if r in ("x", "y") or "assigned" not in kind.roles}
@@ -258,9 +281,12 @@ def _describe(
             for role in {"assigned", "field"} - set(chosen):
                 columns.pop(role, None)
             if own is not None and "cell" in columns:
-                details["outlines"] = details["store"] = None
+                outlines = store = None
     genes = ("spots",) * len(tables) if chosen.get("gene", "") is None else ()
-    source = Source(name, tables, kind, columns, chosen=chosen, genes=genes, **details)
+    source = Source(
+        name, tables, kind, columns, outlines, path=path, in_store=in_store,
+        store=store, chosen=chosen, genes=genes, notes=tuple(notes),
+    )  # fmt: skip
     if absent := [role for role in "xy" if role not in columns]:
         advice = f"Say which is which, as in columns={{{absent[0]!r}: NAME}}."
         if headless:

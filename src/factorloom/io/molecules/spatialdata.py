@@ -1,6 +1,7 @@
 """Molecules, outlines and tables in SpatialData stores and objects.
 
-A store's points are plain Parquet. The library is loaded only for what needs it.
+A store's points and shapes are plain Parquet, and are streamed as such. The library is optional and
+takes seconds to import, so it is loaded only for labels and to work out transformations.
 """
 
 import json
@@ -10,16 +11,23 @@ from functools import cache, partial
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules.columns import FrameTable
-from factorloom.io.molecules.outlines import Outlines, assemble, in_cells, moved, read_shapes
+from factorloom.io.molecules.drawings import read_shapes
+from factorloom.io.molecules.outlines import Outlines, OutlinesLike, assemble, in_cells, moved
+from factorloom.io.molecules.vendors import FrameTable
 from factorloom.io.tables import Table, open_table
 from factorloom.labels import normalise_labels
+
+if TYPE_CHECKING:
+    from spatialdata import SpatialData
+
+# Outlines, or a function that reads a store's when they are first needed.
+LazyOutlines: TypeAlias = OutlinesLike | partial[Outlines]
 
 # What the names of outlines hold, best first.
 _NAMES = {
@@ -37,7 +45,13 @@ _NAMES = {
 class Points:
     """The molecules of a store or object, the columns that it names, and what it knows of cells."""
 
-    def __init__(self, source: Any, names: list[str], tables: list[Table], attributes: Any) -> None:
+    def __init__(
+        self,
+        source: "Path | SpatialData",
+        names: list[str],
+        tables: list[Table],
+        attributes: Mapping,
+    ) -> None:
         self.source, self.name, self.tables = source, names[0], tables
         self.kinds = {n: kind for kind in ("labels", "shapes") for n in _elements(source, kind)}
         self.chosen = choose_shapes(self.kinds, self.name) if len(names) == 1 else {}
@@ -45,7 +59,7 @@ class Points:
         # Outlines are moved to x and y, whatever other coordinates the vendor's columns hold.
         self.keys = column_keys(attributes) | ({"x": "x", "y": "y"} if len(names) == 1 else {})
 
-    def named(self, outlines: Any) -> Any:
+    def named(self, outlines: OutlinesLike) -> LazyOutlines:
         """A reader of the element, where `outlines` is its name or its folder in this store."""
         if isinstance(outlines, str | PathLike) and (path := Path(outlines)).name in self.kinds:
             inside = isinstance(self.source, Path) and self.source.resolve()
@@ -54,7 +68,7 @@ class Points:
         return outlines
 
     def describe(
-        self, cells: pd.DataFrame, ids: pd.Series, outlines: Any, notes: list[str]
+        self, cells: pd.DataFrame, ids: pd.Series, outlines: LazyOutlines | None, notes: list[str]
     ) -> None:
         """Add to `cells` the columns of the tables that annotate those with these `ids`."""
         chosen = (outlines.args[0] if isinstance(outlines, partial) else self.chosen).get("cell")
@@ -99,7 +113,9 @@ class Points:
             rows["nucleus"] = in_cells(rows["nucleus"], rows["cell"], notes)
         return assemble([rows[kind].assign(nucleus=kind != "cell") for kind in rows], notes)
 
-    def _shapes(self, name: str, data: Callable[[], Any], notes: list[str]) -> pd.DataFrame:
+    def _shapes(
+        self, name: str, data: Callable[[], "SpatialData"], notes: list[str]
+    ) -> pd.DataFrame:
         """An element in the points' own coordinates, which keep the vendor's units."""
         if isinstance(self.source, Path):
             file = self.source / "shapes" / name / "shapes.parquet"
@@ -124,7 +140,7 @@ class Points:
         return moved(read_shapes(finest, notes), matrix)
 
 
-def is_spatialdata(source: object) -> bool:
+def is_spatialdata(source: object) -> TypeGuard["SpatialData"]:
     return all(hasattr(type(source), name) for name in ("points", "shapes", "tables"))
 
 
@@ -135,7 +151,7 @@ def store_of(path: Path) -> Path | None:
     return None
 
 
-def column_keys(attributes: Mapping[str, Any]) -> dict[str, str]:
+def column_keys(attributes: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
     stored = attributes.get("spatialdata_attrs", {})
     keys = {"gene": stored.get("feature_key"), "cell": stored.get("instance_key")}
     return {role: name for role, name in keys.items() if name}
@@ -151,7 +167,7 @@ def store_points(store: Path, element: Path) -> Points:
     return Points(store, names, tables, _attributes(store / "points" / names[0]))
 
 
-def object_points(data: Any) -> Points:
+def object_points(data: "SpatialData") -> Points:
     """The molecules of a SpatialData object."""
     remedy = "Keep one, with the object's subset method."
     names = choose_points(list(data.points), "The SpatialData object", remedy)
@@ -185,14 +201,14 @@ def choose_shapes(names: Collection[str], points: str = "") -> dict[str, str]:
     return chosen
 
 
-def _as_object(source: Any) -> Any:
+def _as_object(source: "Path | SpatialData") -> "SpatialData":
     from spatialdata import read_zarr
 
     spatial = ("images", "labels", "points", "shapes")
     return read_zarr(source, spatial) if isinstance(source, Path) else source
 
 
-def _between(data: Any, start: str, end: str) -> np.ndarray:
+def _between(data: "SpatialData", start: str, end: str) -> np.ndarray:
     """The affine map of x, y and z from one element to another."""
     from spatialdata import transformations as library
 
@@ -205,7 +221,7 @@ def _between(data: Any, start: str, end: str) -> np.ndarray:
     return found.to_affine_matrix(("x", "y", "z"), ("x", "y", "z"))
 
 
-def _elements(source: Any, kind: str) -> list[str]:
+def _elements(source: "Path | SpatialData", kind: str) -> list[str]:
     if isinstance(source, Path):
         return sorted(path.name for path in source.glob(f"{kind}/[!.]*") if path.is_dir())
     return list(getattr(source, kind))

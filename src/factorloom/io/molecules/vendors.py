@@ -1,12 +1,20 @@
-"""What each instrument and program calls its columns and files. Data, and one way to match it."""
+"""A table's columns by role: what each program calls them and its files, and batches of them."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from pathlib import Path
+from typing import Any, Protocol, TypeAlias, runtime_checkable
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from factorloom.errors import InputError, name_some
-from factorloom.labels import NO_LABEL
+from factorloom.io.numbers import parse_numbers
+from factorloom.io.tables import BATCH_ROWS, Rows, Table, open_table
+from factorloom.labels import NO_LABEL, Vocabulary, unwrap
 
 # For each role, the names that its column may have, best first.
 Roles = Mapping[str, str]
@@ -19,8 +27,10 @@ CONTROLS = (
     r"|antisense|blank)[-_]"
     r"|^(blank|NegPrb|Negative|NegControl|SystemControl|FalseCode|notarget)[-_. ]?\d+$"
 )
-
-
+_FLAGS = {
+    **dict.fromkeys(["1", "true", "t", "yes", "y", "nuclear", "nucleus"], 1),
+    **dict.fromkeys(["0", "false", "f", "no", "n", "cytoplasm", "cytoplasmic", "membrane"], 0),
+}
 _PLAIN_ROLES = {
     **{a: f"{a} {a}_location {a}_um {a}_coord {a}_coordinate {a}_position pos_{a}" for a in "xyz"},
     "gene": "gene gene_name gene_symbol feature_name target feature genes gene_id",
@@ -219,3 +229,101 @@ def find_files(folder: Path, stem: str) -> dict[str, Path]:
     """The folder's files of one kind, by how their names start. Parquet is preferred."""
     files = sorted(folder.iterdir(), key=lambda path: (path.suffix == ".parquet", path.name))
     return {prefix: path for path in files if (prefix := split_name(path, stem)) is not None}
+
+
+class _DaskFrame(Protocol):
+    columns: pd.Index
+    partitions: Iterable[Any]
+
+
+@runtime_checkable
+class _ArrowStream(Protocol):  # PyArrow, Polars, DuckDB
+    def __arrow_c_stream__(self) -> object: ...
+
+
+TableLike: TypeAlias = str | PathLike[str] | pd.DataFrame | _DaskFrame | _ArrowStream
+
+
+class FrameTable(Table):
+    """A pandas or Dask DataFrame. Its index is its first column, as row names would be."""
+
+    def __init__(self, frame: pd.DataFrame | _DaskFrame, name: str = "The DataFrame") -> None:
+        self.frame, self.name = frame, name
+        names = [str(column).strip() for column in frame.columns]
+        levels = frame.index.names if isinstance(frame, pd.DataFrame) else []
+        index = ["" if level is None or str(level) in names else str(level) for level in levels]
+        self.names, self.n_index = index + names, len(index)
+        self.expected_rows = len(frame) if isinstance(frame, pd.DataFrame) else None
+
+    def batches(self, columns: Sequence[int]) -> Iterator[Rows]:
+        parts: Iterable[pd.DataFrame] = [self.frame]
+        if not isinstance(self.frame, pd.DataFrame):
+            parts = (part.compute() for part in self.frame.partitions)
+        row = 0
+        for part in parts:
+            index, n = part.index.get_level_values, self.n_index
+            whole = [(index(at) if at < n else part.iloc[:, at - n]).array for at in columns]
+            for start in range(0, len(part), 4 * BATCH_ROWS):
+                stop = min(start + 4 * BATCH_ROWS, len(part))
+                yield Rows([column[start:stop] for column in whole], range(row + start, row + stop))
+            row += len(part)
+
+
+def as_table(source: object, encoding: str | None = None) -> Table:
+    """A path or a DataFrame as a table."""
+    if isinstance(source, str | PathLike):
+        return open_table(source, encoding)
+    if isinstance(source, pd.DataFrame) or hasattr(type(source), "partitions"):
+        return FrameTable(source)
+    if isinstance(source, _ArrowStream):
+        return FrameTable(pa.table(source).to_pandas(types_mapper=pd.ArrowDtype))
+    raise InputError(f"A {type(source).__name__} cannot be read. Give a path or a DataFrame.")
+
+
+class Batch:
+    """Some rows of a table, with their columns known by role."""
+
+    def __init__(self, table: Table, positions: Mapping[str, int], rows: Rows) -> None:
+        self.table, self.positions, self.row_numbers = table, positions, rows.numbers
+        by_position = dict(zip(sorted(set(positions.values())), rows.columns, strict=True))
+        self.columns = {role: by_position[position] for role, position in positions.items()}
+
+    def __len__(self) -> int:
+        return len(self.row_numbers)
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.columns
+
+    def __getitem__(self, role: str) -> Any:
+        return self.columns[role]
+
+    def place(self, role: str, row: int) -> str:
+        return self.table.place(self.row_numbers[row], self.positions[role])
+
+    def numbers(self, role: str) -> np.ndarray:
+        """The column as floats, with NaN where it is empty."""
+        column = unwrap(self[role])
+        if isinstance(column, np.ndarray) and column.dtype.kind in "biuf":
+            return column if column.dtype in (np.float32, np.float64) else column.astype(float)
+        if not isinstance(column, pa.Array):
+            column = pa.array(pd.array(np.asarray(column, dtype=object), dtype="string"))
+        return parse_numbers(column, lambda row: self.place(role, row), self.table.decimal_mark)
+
+    def flags(self, role: str) -> np.ndarray:
+        """The column as int8: 1 for yes, 0 for no and -1 for unknown."""
+        column = unwrap(self[role])
+        if isinstance(column, pa.Array) and pa.types.is_primitive(column.type):
+            column = column.to_numpy(zero_copy_only=False)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "biu":
+            return (column > 0).view(np.int8) - (column < 0).view(np.int8)
+        words = Vocabulary()
+        codes = words.encode(column)
+        meanings = [_FLAGS.get(word.casefold(), -1) for word in words.text.to_pylist()]
+        return np.array([*meanings, -1], np.int8)[codes]
+
+
+def read_batches(table: Table, positions: Mapping[str, int]) -> Iterator[Batch]:
+    """The columns at these positions, under their roles. No batch is empty."""
+    for rows in table.batches(sorted(set(positions.values()))):
+        if len(rows.numbers):
+            yield Batch(table, positions, rows)
