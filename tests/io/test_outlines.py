@@ -218,6 +218,7 @@ def test_faults_are_named(tmp_path):
     for source, message in [
         (tmp_path / "cut.geojson", "not valid GeoJSON"),
         (vertices(SHAPES).drop(columns="y"), "lacks the column 'y'"),
+        (vertices(SHAPES).assign(cell=""), "no outlines with an id"),
         (vertices(SHAPES, kind="vesicle"), "kind 'vesicle'"),
         ({"a": np.zeros((2, 9))}, r"cell 'a' has the shape \(2, 9\)"),
         ({"other": SHAPES["7"]}, "No outline belongs to a cell"),

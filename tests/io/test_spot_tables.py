@@ -1,6 +1,7 @@
 """Tables as spot detectors and scripts write them, and ids that only their places can judge."""
 
 import gzip
+import re
 
 import numpy as np
 import pandas as pd
@@ -51,6 +52,17 @@ def test_background_is_known_by_where_it_lies(outside, n_cells, n_outside):
     assert molecules.dropped == {"unassigned": n_outside}
     assert len(molecules.cell_table) == n_cells
     assert repr(str(outside)) in molecules.notes[0]
+
+
+@pytest.mark.parametrize(("outside", "marker"), [(255, "255"), ("000", "000"), ("{}_0", "*_0")])
+def test_background_under_a_usual_id_is_refused_and_the_advice_works(outside, marker):
+    fields = [image(9, 200, str(outside).format(n), seed=n, first=10 * n) for n in (1, 2)]
+    frame = pd.concat([fields[0], fields[1].assign(x=fields[1]["x"] + 90)])
+    with pytest.raises(InputError, match=re.escape(f"unassigned=[{marker!r}]")):
+        counts(frame)
+    assert counts(frame, unassigned=[marker]) == (1080, 18, 3, 1)
+    assert counts(frame, unassigned=[-1])[0] == 1480
+    assert counts(image().replace({"cell": {"1": str(outside)}}))[1] == 9
 
 
 @pytest.mark.parametrize("ascending", [True, False])
@@ -253,7 +265,11 @@ def test_an_anndata_describes_the_cells(tmp_path):
     data = anndata.AnnData(obs=pd.DataFrame({"type": ["T", "B"]}, index=["2", "1"]))
     with anndata.settings.override(allow_write_nullable_strings=True):
         data.write_h5ad(tmp_path / "cells.h5ad")
-    for cells in (data, tmp_path / "cells.h5ad"):
+    for cells in (
+        data,
+        tmp_path / "cells.h5ad",
+        anndata.experimental.read_lazy(tmp_path / "cells.h5ad"),
+    ):
         found = fl.read_molecules(image(2), cells=cells).cell_table["type"]
         assert found.to_dict() == {"1": "B", "2": "T"}
 

@@ -24,6 +24,8 @@ SAMPLE_MARK, FIELD_MARK = "\x01", "\x02"
 # Places cannot tell fields whose cells coincide from two channels of one field. Only names can.
 FIELD_NAME = "(fov|field(ofview)?|position|image|well|slide|section|tile|roi)(id|name|number)?"
 _GROUP_NAME = f"{FIELD_NAME}|condition|treatment|replicate|batch|experiment|run|patient|donor"
+# The largest label of a mask, or 0 with padding or a prefix. A field or sample may stand before it.
+_MAY_BE_NONE = r"(?:^|[\x01\x02])(?P<whole>255|65535|4294967295|00+)$|(?P<ending>[^\d\x01\x02]0+)$"
 _FEWEST = 5  # molecules, to have a width
 # Of each batch, and in all: enough for a cell's width, and a small part of the time to read them.
 _SAMPLED, _ROWS_EXAMINED = 30_000, 250_000
@@ -92,6 +94,8 @@ class Background:
 
     def __call__(self, ids: pa.Array) -> list[str]:
         """All markers so far, once these new ids have been judged."""
+        for ending in [marker[1:] for marker in self.markers if marker.startswith("*")]:
+            self.markers += ids.filter(pc.ends_with(ids, ending)).to_pylist()
         odd = ids.filter(pc.match_substring_regex(ids, r"^(0|-\d+|\D+)$")).to_pylist()
         odd = sorted(set(odd) - {*self.markers, *self.doubted})
         if len(odd) + len(self.doubted) > 5:  # then such ids are the rule
@@ -105,6 +109,30 @@ class Background:
             elif name in NO_CELL:
                 self.notes.append(f"The id {name!r} in {self.source} was taken for a cell.")
         return self.markers
+
+    def check(self, points: pd.DataFrame, names: pa.Array) -> None:
+        """After the pass, refuse background under a common sort of id, such as fov1_0 or 255.
+
+        `points` has x, y and `cell` for the molecules of some ids, and `cell` indexes `names`.
+        """
+        cell, codes = points["cell"].to_numpy(), pd.unique(points["cell"])
+        found = pc.extract_regex(names.take(codes), _MAY_BE_NONE)
+        doubted = codes[np.asarray(found.is_valid())]
+        if not self.read or not 0 < len(doubted) < len(codes):
+            return
+        # Most such ids are cells, and no wider than the others.
+        extent = np.hypot(*(np.asarray(points[axis].groupby(cell).std()[codes]) for axis in "xy"))
+        usual = np.median(np.nan_to_num(extent[~np.isin(codes, doubted)]))
+        for code, match, own_extent in zip(codes, found.to_pylist(), extent, strict=True):
+            if match and own_extent > 2 * usual and np.count_nonzero(cell == code) >= _FEWEST:
+                points = _with_distances(points)
+                if _lies_around(points[cell == code], points[~np.isin(cell, doubted)], False):
+                    marker = match["whole"] or "*" + match["ending"]
+                    raise InputError(
+                        f"In {self.source} the molecules with an id like {marker!r} lie around the "
+                        f"cells. If they are in none, pass unassigned=[{marker!r}]; if they are a "
+                        "cell, pass unassigned=['-1']."
+                    )
 
     def _sample(self, odd: list[str], batches: Iterator[Batch]) -> pd.DataFrame:
         """Molecules from the first batches that hold each of these ids, and any other."""
@@ -129,8 +157,7 @@ class Background:
         pattern = f"(?s)^(?P<field>.*[{SAMPLE_MARK}{FIELD_MARK}]|)(?P<id>.*)"
         told = pc.extract_regex(ids.cells.text, pattern).flatten()
         field, name = (pd.Categorical(part.to_pandas())[points["cell"]] for part in told)
-        offsets = points[["x", "y"]] - points.groupby("cell").transform("median")
-        return points.assign(away=np.hypot(offsets["x"], offsets["y"]), field=field, id=name)
+        return _with_distances(points).assign(field=field, id=name)
 
     def _is_background(self, name: str, points: pd.DataFrame) -> bool:
         """Compare the id with the cells of the field that has most of it."""
@@ -146,6 +173,12 @@ class Background:
                 f"pass unassigned=[{name!r}]; if they are a cell, pass unassigned=['-1']."
             )
         return bool(verdict)
+
+
+def _with_distances(points: pd.DataFrame) -> pd.DataFrame:
+    """Add `away`, each molecule's distance from the middle of its id."""
+    offsets = points[["x", "y"]] - points.groupby("cell")[["x", "y"]].transform("median")
+    return points.assign(away=np.hypot(offsets["x"], offsets["y"]))
 
 
 def _lies_around(own: pd.DataFrame, others: pd.DataFrame, says_none: bool) -> bool | None:

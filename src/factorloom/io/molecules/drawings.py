@@ -108,6 +108,14 @@ def _from_table(table: Table, notes: list[str]) -> pd.DataFrame:
             f"{table.name} lacks the column {name_some(absent)}. Outlines need cell, x and y, or "
             f"a geometry column; this table has {name_some(filter(None, table.names), 20)}."
         )
+    found, vertices, names = _read_rows(table, at)
+    pa.default_memory_pool().release_unused()
+    rows = _trace(found, vertices) if vertices else found
+    return rows.set_axis(names.take(rows.pop("cell").to_numpy(), fill_value=np.nan))
+
+
+def _read_rows(table: Table, at: dict[str, int]) -> tuple[pd.DataFrame, list[np.ndarray], pd.Index]:
+    """The keys of each shape, or of each run of vertices; those vertices; and the cells' names."""
     ids, pieces = CellIds(), Vocabulary()
     found, vertices = [], []
     for batch in read_batches(table, at):
@@ -115,20 +123,17 @@ def _from_table(table: Table, notes: list[str]) -> pd.DataFrame:
         if "geometry" in at:
             shapes = [shape_rows(_parse_geometry(batch, turn)) for turn in in_turns(len(batch))]
             found.append(pd.concat(shapes).assign(**keys))
-        else:  # one row for each run of vertices that share their keys
+        else:
             changes = np.any([values[1:] != values[:-1] for values in keys.values()], axis=0)
             heads = np.append(0, np.flatnonzero(changes) + 1)
             runs = pd.DataFrame({key: values[heads] for key, values in keys.items()})
             found.append(runs.assign(size=np.diff(heads, append=len(batch))))
-            vertices.append(
-                _in_own_pages(np.column_stack([batch.numbers("x"), batch.numbers("y")]))
-            )
-    if not found:
-        raise InputError(f"{table.name} holds no outlines.")
-    pa.default_memory_pool().release_unused()
-    rows = _trace(pd.concat(found), vertices) if vertices else pd.concat(found)
+            xy = np.column_stack([batch.numbers("x"), batch.numbers("y")])
+            vertices.append(_in_own_pages(xy))
+    if not len(ids.cells):
+        raise InputError(f"{table.name} holds no outlines{' with an id' if found else ''}.")
     cells = ids.describe(table.name, field_if_needed=not vendors.is_cosmx(table.names))
-    return rows.set_axis(cells.index.take(rows.pop("cell").to_numpy(), fill_value=np.nan))
+    return pd.concat(found, ignore_index=True), vertices, cells.index
 
 
 def _other_id(table: Table, at: dict[str, int], notes: list[str]) -> dict[str, int]:
@@ -187,8 +192,10 @@ def _trace(runs: pd.DataFrame, vertices: list[np.ndarray]) -> pd.DataFrame:
             xy = np.vstack([xy, vertices.pop(0)])
         some, xy = np.split(xy, [sizes[turn].sum()])
         found.append(trace(some, sizes[turn]))
-    keys = runs.iloc[np.unique(outline, return_index=True)[1]]
-    return pd.concat(found).assign(**{key: keys[key].to_numpy() for key in keys})
+    rows, firsts = pd.concat(found, ignore_index=True), np.unique(outline, return_index=True)[1]
+    for key in runs:
+        rows[key] = runs[key].to_numpy()[firsts]
+    return rows
 
 
 def _parse_geometry(batch: Batch, turn: slice) -> np.ndarray:
@@ -307,12 +314,14 @@ def _is_cellpose_text(path: Path) -> bool:
     with open_bytes(path) as stream:
         head = stream.read(1000)
     text = head.decode(json.detect_encoding(head), "ignore")
-    return bool(re.match(r"[\s,;]*(-?\d[\d.eE+-]*[,;\t ]+){5}", text))
+    return (
+        bool(re.match(r'[\s,;"]*(-?\d[\d.eE+-]*[,;"\t ]+){5}', text)) or "_cp_outlines" in path.name
+    )
 
 
 def _from_cellpose(text: str, notes: list[str]) -> pd.DataFrame:
     """A line for each cell, in the order of their labels. A spreadsheet may have padded them."""
-    lines = [line.split() for line in re.sub("[,;]", " ", text).rstrip().splitlines()]
+    lines = [line.split() for line in re.sub('[,;"]', " ", text).rstrip().splitlines()]
     if not all(lines):
         notes.append("Empty lines among Cellpose's outlines were not numbered as cells.")
     shapes = from_rings([np.array(line, float).reshape(-1, 2)] for line in lines if line)

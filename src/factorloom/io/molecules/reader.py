@@ -73,7 +73,8 @@ def read_molecules(
     keep_controls : bool
         Whether to keep negative control probes and blank barcodes.
     unassigned : labels
-        Further ids that mean "in no cell". 0 or NA is judged by where it lies, unless -1 is given.
+        Further ids that mean "in no cell"; "*_0" is every id that ends so.
+        0 or NA is judged by where it lies, unless -1 is given.
     trust_outlines : bool
         Assign by the outlines even if most molecules lie outside them.
     file_names : str, optional

@@ -25,7 +25,7 @@ from factorloom.parallel import helper_threads
 from factorloom.polygons import IN_SEVERAL, OUTSIDE
 
 MOST_GENES, MOST_CELLS, MOST_COUNT = 250_000, 20_000_000, 1_000_000
-# Ids that start again are looked for in a sample: the first ids, and one in so many later ones.
+# Ids that are no single cell are looked for in a sample: the first ids, and one in so many later ones.
 _FIRST_IDS, _ID_STEP, _LAST_ID = 64, 128, 1 << 16
 _SAMPLED_OF_BATCH, _MOST_SAMPLED = 50_000, 1_000_000  # molecules
 _UNSEEN = -2
@@ -85,8 +85,6 @@ class Scan:
         self._assigner = Assigner(outlines, "z" in source.columns) if outlines else None
         self._images = list[str]()  # each field's, where each has a file of outlines
         self._extras = [_ExtraColumn(name) for name in source.extras]
-        self._free_role = "sample" if "field" in source.columns else "field"
-        self._checks_ids = not outlines and source.chosen.get(self._free_role, "") is not None
         self._sampled = list[pd.DataFrame]()
         self._matches: dict[str, np.ndarray] = {}  # of each pattern, with the genes' names
         self._samples = Vocabulary()
@@ -256,7 +254,7 @@ class Scan:
         """Note the cells' extra columns, and sample some cells' molecules for `_check_whole`."""
         for extra in self._extras:
             extra.update(batch[f"extra {extra.name}"], molecules.cell, keep, self._n_cells)
-        if self._checks_ids and sum(map(len, self._sampled)) < _MOST_SAMPLED:
+        if not self._assigner and sum(map(len, self._sampled)) < _MOST_SAMPLED:
             rows = _rows_of_some_cells(frozen(molecules.cell), keep)
             rows = rows[:: 1 + len(rows) // _SAMPLED_OF_BATCH]
             sample = {"x": molecules.x[rows], "y": molecules.y[rows], "cell": molecules.cell[rows]}
@@ -280,7 +278,10 @@ class Scan:
                 e.name: sample[f"extra {e.name}"].to_numpy() for e in self._extras if e.varies
             }
             points = sample[["x", "y", "cell"]].astype({"x": float, "y": float})
-            cell_ids.check_repeated_ids(points, varying, self._free_role, label)
+            free_role = "sample" if "field" in self.source.columns else "field"
+            self._background.check(points, self._ids.cells.text)
+            if self.source.chosen.get(free_role, "") is not None:
+                cell_ids.check_repeated_ids(points, varying, free_role, label)
 
     def _notes(self, varying: set[str]) -> Iterator[str]:
         source, label = self.source, self.source.label

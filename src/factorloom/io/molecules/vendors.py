@@ -36,7 +36,7 @@ _PLAIN_ROLES = {
     "gene": "gene gene_name gene_symbol feature_name target feature genes gene_id",
     "cell": "cell cell_id cell_name cell_label",
     "sample": "sample sample_id",
-    "count": "count counts umi_count mid_count mid_counts umi",
+    "count": "count counts umi_count umi_counts mid_count mid_counts umi umis",
     "quality": "qv",
     "in_nucleus": "in_nucleus overlaps_nucleus",
 }
