@@ -27,7 +27,7 @@ from factorloom.polygons import IN_SEVERAL, OUTSIDE
 MOST_GENES, MOST_CELLS, MOST_COUNT = 250_000, 20_000_000, 1_000_000
 # Ids that are no single cell are sought in a sample: the first ids, and one in so many later.
 _FIRST_IDS, _ID_STEP, _LAST_ID = 64, 128, 1 << 16
-_SAMPLED_OF_BATCH, _MOST_SAMPLED = 50_000, 1_000_000  # molecules
+_SAMPLED_OF_BATCH, _MOST_SAMPLED = 20_000, 1_000_000  # molecules
 _UNSEEN = -2
 
 
