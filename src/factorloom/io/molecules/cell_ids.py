@@ -121,8 +121,13 @@ class Background:
         if not self.read or not 0 < len(doubted) < len(codes):
             return
         # Most such ids are cells, and no wider than the others.
-        extent = np.hypot(*(np.asarray(points[axis].groupby(cell).std()[codes]) for axis in "xy"))
-        usual = np.median(np.nan_to_num(extent[~np.isin(codes, doubted)]))
+        size, places = np.bincount(cell)[codes], (points["x"].to_numpy(), points["y"].to_numpy())
+        variances = [
+            np.bincount(cell, axis**2)[codes] / size - (np.bincount(cell, axis)[codes] / size) ** 2
+            for axis in places
+        ]
+        extent = np.sqrt(np.abs(np.sum(variances, axis=0)))
+        usual = np.median(extent[~np.isin(codes, doubted)])
         for code, match, own_extent in zip(codes, found.to_pylist(), extent, strict=True):
             if match and own_extent > 2 * usual and np.count_nonzero(cell == code) >= _FEWEST:
                 points = _with_distances(points)
@@ -286,7 +291,7 @@ def _are_overlaid(points: pd.DataFrame, values: np.ndarray) -> bool:
 def _lie_in_islands(points: pd.DataFrame) -> bool:
     """Whether over a tenth of the ids have two islands of molecules, with another cell between."""
     places = points["x"].to_numpy() + 1j * points["y"].to_numpy()
-    cells = [places[rows] for rows in points.groupby("cell").indices.values()]
+    cells = [places[rows] for rows in _rows_by_cell(points["cell"].to_numpy())]
     starts, n_split = np.array([own[0] for own in cells]), 0
     for own in cells:
         beyond = _beyond_island(own, own[0])
@@ -294,6 +299,11 @@ def _lie_in_islands(points: pd.DataFrame) -> bool:
             middle, radius = (own[0] + beyond) / 2, abs(own[0] - beyond) / 2
             n_split += (np.abs(starts - middle) < 0.9 * radius).any()
     return n_split > max(1, len(cells) / 10)
+
+
+def _rows_by_cell(cell: np.ndarray) -> list[np.ndarray]:
+    order = np.argsort(cell, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(cell[order])) + 1)
 
 
 def _beyond_island(places: np.ndarray, start: complex) -> complex | None:

@@ -261,7 +261,8 @@ class Scan:
             for extra in self._extras:
                 role = f"extra {extra.name}"
                 sample[role] = extra.encode(batch[role], rows)
-            self._sampled.append(pd.DataFrame(sample))
+            if len(rows):
+                self._sampled.append(pd.DataFrame(sample))
 
     def _check_whole(self) -> None:
         label = self.source.label
