@@ -6,7 +6,7 @@ import factorloom
 ROOT = Path(factorloom.__file__).parent
 # A module may import from its own layer and from those before it.
 LAYERS = [
-    "errors progress compiling lanes parallel labels polygons",
+    "errors progress compiling lanes parallel labels codes polygons",
     "io",
     "cluster backend streaming",
     "studies",

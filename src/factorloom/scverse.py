@@ -10,10 +10,10 @@ import pandas as pd
 from scipy import sparse
 
 from factorloom.cells.estimator import FISHFactor
+from factorloom.codes import encode_labels
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.reader import read_molecules
 from factorloom.io.molecules.spatialdata import choose_points, choose_shapes
-from factorloom.labels import encode_labels
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.storage import read_for_model
 from factorloom.tissue.estimator import Spillover

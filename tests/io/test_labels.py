@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from factorloom.labels import Vocabulary, encode_labels
+from factorloom.codes import Vocabulary, encode_labels
 
 
 def spelled(column):

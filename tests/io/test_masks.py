@@ -278,3 +278,13 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, name):
             assert shapely.is_valid(read_outlines(tmp_path / name).cells.to_numpy()).all()
         except InputError as error:
             assert name in str(error)
+
+
+def test_one_mask_for_overlaid_images_is_refused_and_for_stitched_ones_is_not():
+    spots = pd.DataFrame(np.argwhere(MASK > 0), columns=["y", "x"]).assign(gene="A")
+    overlaid = pd.concat([spots.assign(image=name) for name in "ab"])
+    with pytest.raises(InputError, match="several images"):
+        read_molecules(overlaid, outlines=MASK).to_pandas()
+    assert len(read_molecules(overlaid, outlines=MASK, trust_outlines=True).to_pandas()) > 0
+    stitched = spots.assign(image=MASK[MASK > 0])
+    assert len(read_molecules(stitched, outlines=MASK).to_pandas()) == len(spots)

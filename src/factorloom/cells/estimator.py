@@ -55,9 +55,9 @@ from factorloom.cells.store import (
     learning_blocks,
     open_store,
 )
+from factorloom.codes import chosen_labels, encode_labels
 from factorloom.errors import InputError
 from factorloom.io.molecules.reader import Molecules, read_molecules
-from factorloom.labels import chosen_labels, encode_labels
 from factorloom.parallel import Mapper, seed_of
 from factorloom.tissue.estimator import Spillover
 

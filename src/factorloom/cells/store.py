@@ -23,10 +23,10 @@ from factorloom.cells.regrouping import (
     usable_cells,
 )
 from factorloom.cells.settings import USUAL_FACTORS
+from factorloom.codes import chosen_labels
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.reader import Molecules
 from factorloom.io.stored_arrays import RawFile, checksum
-from factorloom.labels import chosen_labels
 from factorloom.parallel import Mapper, block_threads
 from factorloom.streaming import Batch, shape_checksums
 from factorloom.tissue.cleaning import SectionModel

@@ -92,7 +92,7 @@ class Inputs:
                 raise InputError("--pixel-size needs --outlines, and so does each --nuclei.")
             size: Any = self.pixel_size and self.pixel_size.split(",")
             outlines = [
-                fl.read_outlines(cells, nuclei=inner, pixel_size=size)
+                fl.read_outlines(cells, nuclei=inner, pixel_size=size, encoding=self.encoding)
                 for cells, inner in zip(outlines, nuclei, strict=True)
             ]
         if not outlines:
@@ -112,7 +112,6 @@ _PYTHON_WORDS = {
     "Give outlines for each input, as a list or as {sample: outlines}": (
         "Give --outlines once for each input, in the same order"
     ),
-    "give {sample: table} and {sample: outlines}": "give each sample's table and --outlines apart",
     "give read_outlines a pixel_size": "give --pixel-size",
     "Lower min_mean_count": "Lower --min-mean-count",
     " work_dir": " --work-dir",

@@ -18,13 +18,14 @@ from factorloom.cells.differential.gene_tests import FDR, with_tests
 from factorloom.cells.estimator import FISHFactor
 from factorloom.cli.cell_inputs import as_options
 from factorloom.cli.common import Texts, say, split_names
+from factorloom.codes import encode_labels
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules.reader import Molecules
 from factorloom.io.numbers import parse_numbers
 from factorloom.io.studies.columns import find_columns
 from factorloom.io.tables import open_table
 from factorloom.io.writers import write_count_matrix, write_csv
-from factorloom.labels import encode_labels, label_text
+from factorloom.labels import label_text
 from factorloom.parallel import in_background
 from factorloom.report import cell_words, tissue
 from factorloom.report.comparison import comparison_findings

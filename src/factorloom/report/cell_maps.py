@@ -13,8 +13,8 @@ from scipy.ndimage import gaussian_filter
 
 from factorloom.cells.estimator import FISHFactor
 from factorloom.cells.fitted.anatomy import FactorImages
+from factorloom.codes import normalise_labels
 from factorloom.errors import InputError, name_some
-from factorloom.labels import normalise_labels
 from factorloom.report.style import GREY, INK, SEQUENTIAL, axes_or_new, colour, label
 
 PIXELS = 140

@@ -6,7 +6,7 @@ from functools import cached_property
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,11 +15,13 @@ from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
 from factorloom.backend import Scheduler, open_backend
+from factorloom.codes import encode_labels, normalise_labels
 from factorloom.errors import InputError, name_some
 from factorloom.io.model_file import fill, from_tree, open_model, read_tree, to_tree, write_model
-from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.molecules.reader import MoleculesLike, read_molecules
+from factorloom.io.molecules.sources import GivenOutlines
 from factorloom.io.studies.columns import find_columns
-from factorloom.labels import NO_LABEL, encode_labels, normalise_labels
+from factorloom.labels import NO_LABEL
 from factorloom.parallel import helper_threads, seed_of
 from factorloom.streaming import Held, hold
 from factorloom.tissue import cleaning
@@ -96,8 +98,8 @@ class Spillover(BaseEstimator):
 
     def fit(
         self,
-        molecules: Any,
-        outlines: Any = None,
+        molecules: MoleculesLike,
+        outlines: GivenOutlines | None = None,
         types: GivenTypes | None = None,
         *,
         write_to: Place | None = None,
@@ -125,9 +127,9 @@ class Spillover(BaseEstimator):
 
     def project(
         self,
-        molecules: Any,
+        molecules: MoleculesLike,
         *,
-        outlines: Any = None,
+        outlines: GivenOutlines | None = None,
         write_to: Place | None = None,
         work_dir: Place | None = None,
         scheduler: Scheduler = None,
@@ -157,7 +159,9 @@ class Spillover(BaseEstimator):
             molecules, outlines, None, self._model, write_to, work_dir, scheduler
         )
 
-    def origins(self, molecules: Any, *, outlines: Any = None) -> pd.DataFrame:
+    def origins(
+        self, molecules: MoleculesLike, *, outlines: GivenOutlines | None = None
+    ) -> pd.DataFrame:
         """Where each molecule came from: the fitted ones, or another section's as in `project`.
 
         Parameters
@@ -233,8 +237,8 @@ class Spillover(BaseEstimator):
 
     def _clean(
         self,
-        molecules: Any,
-        outlines: Any,
+        molecules: MoleculesLike,
+        outlines: GivenOutlines | None,
         types: GivenTypes | None,
         saved: SectionModel | None,
         write_to: Place | None,

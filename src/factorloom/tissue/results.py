@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from scipy import sparse
 
+from factorloom.codes import TEXT
 from factorloom.compiling import compiled
 from factorloom.io.output import replacing
-from factorloom.labels import TEXT
 from factorloom.streaming import Batch, Held, map_arrays
 from factorloom.tissue.cleaning import SectionModel
 from factorloom.tissue.layout import UNIT, Floats, Integers, Section

@@ -43,9 +43,9 @@ from factorloom.cells.store import (
     map_blocks,
     open_store,
 )
+from factorloom.codes import chosen_labels
 from factorloom.compiling import compiled
 from factorloom.io.molecules.reader import read_molecules
-from factorloom.labels import chosen_labels
 from factorloom.parallel import seed_of, uniform_of
 from factorloom.studies.effects.moderation import benjamini_hochberg
 

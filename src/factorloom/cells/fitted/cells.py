@@ -17,12 +17,12 @@ from factorloom.cells.model.basis import Basis
 from factorloom.cells.model.laplace import State, block_basis, softplus
 from factorloom.cells.model.parameters import Shared
 from factorloom.cells.model.weights import Tally, covariances
+from factorloom.codes import encode_labels
 from factorloom.compiling import compiled, frozen
 from factorloom.errors import InputError, name_some
 from factorloom.io import model_file
-from factorloom.io.molecules.vendors import UNASSIGNED
+from factorloom.io.molecules.columns import UNASSIGNED
 from factorloom.io.stored_arrays import Record
-from factorloom.labels import encode_labels
 from factorloom.parallel import block_threads
 from factorloom.streaming import map_arrays
 

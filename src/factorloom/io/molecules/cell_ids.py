@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import shapely
 
+from factorloom.codes import TEXT, Column, Pairs, Vocabulary, as_index, join_text, normalise_labels
 from factorloom.errors import InputError, name_some
 from factorloom.io import numbers
-from factorloom.io.molecules import vendors
-from factorloom.io.molecules.vendors import NO_CELL, Batch, TableLike, as_table, read_batches
+from factorloom.io.molecules import columns as vendors
+from factorloom.io.molecules.columns import NO_CELL, Batch, TableLike, as_table, read_batches
 from factorloom.io.tables import reading
-from factorloom.labels import TEXT, Column, Pairs, Vocabulary, as_index, join_text, normalise_labels
 
 # These join a sample and a field to an id, until it is known whether the names need them.
 SAMPLE_MARK, FIELD_MARK = "\x01", "\x02"

@@ -19,12 +19,12 @@ import shapely
 from numpy.typing import ArrayLike
 from shapely import GeometryType
 
+from factorloom.codes import Vocabulary, encode_labels
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import vendors
+from factorloom.io.molecules import columns
 from factorloom.io.molecules.cell_ids import CellIds
-from factorloom.io.molecules.vendors import Batch, FrameTable, TableLike, as_table, read_batches
+from factorloom.io.molecules.columns import Batch, FrameTable, TableLike, as_table, read_batches
 from factorloom.io.tables import Table, open_bytes, reading
-from factorloom.labels import Vocabulary, encode_labels
 from factorloom.polygons import from_rings, in_turns, shape_rows, trace
 
 Drawing: TypeAlias = TableLike | np.ndarray | pd.Series | Mapping[Any, object]
@@ -81,7 +81,7 @@ def _recognise(
         return "GeoJSON", lambda: _from_geojson(json.loads(_read_text(source, encoding)))
     if rois := _roi_files(source):
         return "ImageJ ROI data", partial(_from_rois, rois)
-    if fields := sorted(source.glob(vendors.FIELD_OUTLINES)):
+    if fields := sorted(source.glob(columns.FIELD_OUTLINES)):
         return "HDF5", lambda: pd.concat(map(_from_hdf5, fields))
     if ".txt" in source.name.lower() and source.is_file() and _is_cellpose_text(source):
         return "Cellpose text", lambda: _from_cellpose(_read_text(source, encoding), notes)
@@ -100,7 +100,7 @@ def image_files(folder: Path, of_nuclei: bool = False) -> dict[str, Path]:
 
 def _from_table(table: Table, notes: list[str]) -> pd.DataFrame:
     """A table with a row for each vertex, or a column of geometry."""
-    at = vendors.find_cell_columns(table.names, vendors.OUTLINE_ROLES, table.name)
+    at = columns.find_cell_columns(table.names, columns.OUTLINE_ROLES, table.name)
     if "cell" not in at:
         at |= _other_id(table, at, notes)
     if "geometry" not in at and (absent := [r for r in ("cell", "x", "y") if r not in at]):
@@ -132,14 +132,14 @@ def _read_rows(table: Table, at: dict[str, int]) -> tuple[pd.DataFrame, list[np.
             vertices.append(_in_own_pages(xy))
     if not len(ids.cells):
         raise InputError(f"{table.name} holds no outlines{' with an id' if found else ''}.")
-    cells = ids.describe(table.name, field_if_needed=not vendors.is_cosmx(table.names))
+    cells = ids.describe(table.name, field_if_needed=not columns.is_cosmx(table.names))
     return pd.concat(found, ignore_index=True), vertices, cells.index
 
 
 def _other_id(table: Table, at: dict[str, int], notes: list[str]) -> dict[str, int]:
     """A column such as `name` may tell the cells apart, or only say what class each is of."""
-    names = {name: name for name in vendors.OTHER_IDS.split()}
-    others = vendors.find_columns(table.names, names, table.name)
+    names = {name: name for name in columns.OTHER_IDS.split()}
+    others = columns.find_columns(table.names, names, table.name)
     for name, position in others.items():
         if "geometry" not in at:
             return {"cell": position}

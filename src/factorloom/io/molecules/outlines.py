@@ -16,7 +16,7 @@ import shapely
 from numpy.typing import ArrayLike
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import drawings, vendors
+from factorloom.io.molecules import columns, drawings
 from factorloom.io.molecules.drawings import Drawing, read_shapes
 from factorloom.polygons import IN_SEVERAL, OUTSIDE, Grid, in_turns, pack, unite, unpack
 
@@ -255,24 +255,24 @@ def combine_outlines(parts: list[Outlines]) -> Outlines:
     )
 
 
-def vendor_outlines(folder: Path, prefix: str, kind: vendors.Format) -> OutlineFiles | None:
+def vendor_outlines(folder: Path, prefix: str, kind: columns.Format) -> OutlineFiles | None:
     """The files of outlines that a vendor puts beside its molecules."""
     files = {
-        role: vendors.find_files(folder, stem).get(prefix)
-        or vendors.find_files(folder, stem.removesuffix("_2d")).get(prefix)  # Baysor before 0.7
+        role: columns.find_files(folder, stem).get(prefix)
+        or columns.find_files(folder, stem.removesuffix("_2d")).get(prefix)  # Baysor before 0.7
         for role, stem in kind.outline_stems.items()
     }
     fields = folder / kind.outline_stems.get("cell", "")
-    if files and not files["cell"] and any(fields.glob(vendors.FIELD_OUTLINES)):
+    if files and not files["cell"] and any(fields.glob(columns.FIELD_OUTLINES)):
         files["cell"] = fields
     return OutlineFiles(**files) if any(files.values()) else None
 
 
 def _vendors_in(folder: Path) -> OutlineFiles | None:
-    for kind in sorted(vendors.FORMATS, key=lambda kind: -len(kind.outline_stems)):
+    for kind in sorted(columns.FORMATS, key=lambda kind: -len(kind.outline_stems)):
         if stem := kind.outline_stems.get("cell"):
             # Proseg also writes the union of its layers.
-            prefixes = [p for p in vendors.find_files(folder, stem) if not p.endswith("union")]
+            prefixes = [p for p in columns.find_files(folder, stem) if not p.endswith("union")]
             if len(prefixes) == 1:
                 return vendor_outlines(folder, prefixes[0], kind)
     return None

@@ -14,15 +14,15 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from factorloom.codes import Vocabulary, as_index, chosen_labels, join_text
 from factorloom.errors import InputError, name_some
 from factorloom.io.molecules import sources as inputs
 from factorloom.io.molecules.cell_ids import Sheet, SheetLike, match_cells
+from factorloom.io.molecules.columns import TableLike, is_spoken_for
 from factorloom.io.molecules.outlines import Assigner, Outlines, combine_outlines, read_outlines
 from factorloom.io.molecules.scan import MoleculeBatch, Scan
 from factorloom.io.molecules.sources import GivenOutlines, Source
-from factorloom.io.molecules.vendors import TableLike, is_spoken_for
 from factorloom.io.tables import BATCH_ROWS
-from factorloom.labels import Vocabulary, as_index, chosen_labels, join_text
 from factorloom.parallel import helper_threads, limit_arrow
 from factorloom.progress import progress_bar
 

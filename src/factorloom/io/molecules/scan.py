@@ -12,15 +12,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from factorloom.codes import TEXT, Column, Pairs, Vocabulary, encode_labels
 from factorloom.compiling import compiled, frozen
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import cell_ids, vendors
+from factorloom.io.molecules import cell_ids
+from factorloom.io.molecules import columns as vendors
 from factorloom.io.molecules.cell_ids import FIELD_MARK, CellIds, name_cells
+from factorloom.io.molecules.columns import Batch
 from factorloom.io.molecules.outlines import Assigner, Outlines
 from factorloom.io.molecules.sources import Source
-from factorloom.io.molecules.vendors import Batch
 from factorloom.io.tables import BATCH_ROWS, reading
-from factorloom.labels import NO_LABEL, TEXT, Column, Pairs, Vocabulary, encode_labels
+from factorloom.labels import NO_LABEL
 from factorloom.parallel import helper_threads
 from factorloom.polygons import IN_SEVERAL, OUTSIDE
 
@@ -254,13 +256,15 @@ class Scan:
         """Note the cells' extra columns, and sample some cells' molecules for `_check_whole`."""
         for extra in self._extras:
             extra.update(batch[f"extra {extra.name}"], molecules.cell, keep, self._n_cells)
-        if not self._assigner and sum(map(len, self._sampled)) < _MOST_SAMPLED:
+        if sum(map(len, self._sampled)) < _MOST_SAMPLED:
             rows = _rows_of_some_cells(frozen(molecules.cell), keep)
             rows = rows[:: 1 + len(rows) // _SAMPLED_OF_BATCH]
             sample = {"x": molecules.x[rows], "y": molecules.y[rows], "cell": molecules.cell[rows]}
             for extra in self._extras:
                 role = f"extra {extra.name}"
                 sample[role] = extra.encode(batch[role], rows)
+            if self._assigner and self.source.field_role:
+                sample["field"] = self.fields.encode(batch)[rows]
             if len(rows):
                 self._sampled.append(pd.DataFrame(sample))
 
@@ -273,8 +277,12 @@ class Scan:
         if self.n_read == self.dropped.total():
             reasons = ", ".join(f"{number:,} {reason}" for reason, number in self.dropped.items())
             raise InputError(f"All molecules of {label} were dropped: {reasons}.")
-        if self._sampled:
-            sample = pd.concat(self._sampled, ignore_index=True)
+        if not self._sampled:
+            return
+        sample = pd.concat(self._sampled, ignore_index=True)
+        if self._assigner:
+            self._check_one_image(sample)
+        else:
             varying = {
                 e.name: sample[f"extra {e.name}"].to_numpy() for e in self._extras if e.varies
             }
@@ -283,6 +291,17 @@ class Scan:
             self._background.check(points, self._ids.cells.text)
             if self.source.chosen.get(free_role, "") is not None:
                 cell_ids.check_repeated_ids(points, varying, free_role, label)
+
+    def _check_one_image(self, sample: pd.DataFrame) -> None:
+        """In a stitched image few cells lie across two fields. In overlaid images most do."""
+        if "field" not in sample or self.source.own_outlines or self.source.trust_outlines:
+            return
+        if (sample.groupby("cell")["field"].nunique() > 1).mean() > 0.5:
+            raise InputError(
+                f"Most outlines hold molecules from several images or fields of {self.source.label}"
+                ". Give as the outlines a folder with a file named for each image; or, if all show "
+                "the same cells, pass trust_outlines=True."
+            )
 
     def _notes(self, varying: set[str]) -> Iterator[str]:
         source, label = self.source, self.source.label

@@ -13,11 +13,12 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules import spatialdata, vendors
+from factorloom.io.molecules import columns as vendors
+from factorloom.io.molecules import spatialdata
 from factorloom.io.molecules.cell_ids import FIELD_NAME
+from factorloom.io.molecules.columns import Batch, as_table, read_batches
 from factorloom.io.molecules.outlines import Outlines, OutlinesLike, vendor_outlines
 from factorloom.io.molecules.spatialdata import LazyOutlines
-from factorloom.io.molecules.vendors import Batch, as_table, read_batches
 from factorloom.io.tables import Table, open_table, parquet_parts, reading
 
 Chosen = Mapping[str, str | None]

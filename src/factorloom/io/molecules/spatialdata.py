@@ -16,12 +16,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 import numpy as np
 import pandas as pd
 
+from factorloom.codes import normalise_labels
 from factorloom.errors import InputError, name_some
+from factorloom.io.molecules.columns import FrameTable
 from factorloom.io.molecules.drawings import read_shapes
 from factorloom.io.molecules.outlines import Outlines, OutlinesLike, assemble, in_cells, moved
-from factorloom.io.molecules.vendors import FrameTable
 from factorloom.io.tables import Table, open_table
-from factorloom.labels import normalise_labels
 
 if TYPE_CHECKING:
     from spatialdata import SpatialData

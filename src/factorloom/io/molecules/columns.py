@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from factorloom.codes import Vocabulary, unwrap
 from factorloom.errors import InputError, name_some
 from factorloom.io.numbers import parse_numbers
 from factorloom.io.tables import BATCH_ROWS, Rows, Table, open_table
-from factorloom.labels import NO_LABEL, Vocabulary, unwrap
+from factorloom.labels import NO_LABEL
 
 # For each role, the names that its column may have, best first.
 Roles = Mapping[str, str]
