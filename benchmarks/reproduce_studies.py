@@ -39,7 +39,7 @@ def table1(model, priors=PRIORS):
 
 
 def table1_em():
-    """The papers' EM: with the authors' stopping rule, run to the mode, and after six passes."""
+    """The papers' EM: with the authors' stopping rule, run to the mode, and after six steps."""
     table1(fl.FactorRegression(20, 0, inference="map"))
     table1(fl.FactorRegression(20, 0, inference="map", loading_tol=1e-3), PRIORS[1:])
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):

@@ -86,7 +86,7 @@ def real():
         fit = partial(model.fit, X, study=table[study], covariates=table[covariates])
         seconds = best_time(fit, 1)
         ranks = f"{model.n_factors_} + {sum(model.n_specific_.values())} factors"
-        print(f"{name}, {X.shape}: {seconds:.1f} s, {model.n_iter_} passes, {ranks}")
+        print(f"{name}, {X.shape}: {seconds:.1f} s, {model.n_iter_} EM steps, {ranks}")
         converged &= model.converged_
     return converged
 
@@ -100,7 +100,7 @@ def fit_once(sizes, n_features, missing):
     right = model.n_factors_ == 5 and set(model.n_specific_.values()) == {1}
     print(
         f"{sum(sizes):,} x {n_features:,}, {len(sizes)} studies, {missing:.0%} missing: "
-        f"{seconds:.2f} s, {model.n_iter_} passes, {megabytes:.0f} MB beyond a table of "
+        f"{seconds:.2f} s, {model.n_iter_} EM steps, {megabytes:.0f} MB beyond a table of "
         f"{table:.0f} MB, ranks {'right' if right else 'WRONG'}",
         flush=True,
     )

@@ -8,7 +8,7 @@ from scipy import integrate, optimize, stats
 from studies_omics import censored_errors, read
 
 import factorloom as fl
-from factorloom.studies import fitted
+from factorloom.studies.simulate import covariance_error
 
 DATA = fl.simulate_studies()
 GIVEN = {"study": DATA.study, "covariates": DATA.covariates}
@@ -59,8 +59,11 @@ def test_a_wild_covariate_is_named_and_costs_no_discoveries():
     assert (corrected - fit(DATA.X).correct(DATA.X, **GIVEN)).abs().max(axis=None) < 1
 
 
-def test_duplicated_features_are_no_factors():
-    X = DATA.X.join(DATA.X.iloc[:, :20].add_prefix("copy_") * -2 + 1)
+@pytest.mark.parametrize("missing", [0, 0.05])
+def test_duplicated_features_are_no_factors(missing):
+    X = DATA.X.copy()
+    X.iloc[:, 20:] = X.iloc[:, 20:].mask(np.random.default_rng(0).random((300, 180)) < missing)
+    X = X.join(X.iloc[:, :20].add_prefix("copy_") * -2 + 1)
     model = fit(X)
     assert is_recovered(model)
     assert model.duplicate_features_["copy_feature_3"] == "feature_3"
@@ -140,7 +143,7 @@ def test_raw_intensities_are_logged_and_their_zeros_censored(public_data):
     assert 5 < corrected.min(axis=None) < corrected.max(axis=None) < 27
 
 
-def test_working_values_give_the_estimates_of_the_exact_likelihood():
+def test_the_working_response_gives_the_estimates_of_the_exact_likelihood():
     data = fl.simulate_studies([1500], 25, 2, 0, 1, density=1, missing=0.4)
     given = {"covariates": data.covariates}
     ours, exact = (
@@ -166,14 +169,15 @@ def test_a_large_view_does_not_drown_a_small_one(tmp_path):
 
 
 @pytest.mark.parametrize("missing", [0, 0.1])
-def test_a_very_wide_table_is_fitted_in_parts(monkeypatch, missing):
-    data = fl.simulate_studies([20, 20], 9000, 3, 1, missing=missing)
-    given = {"study": data.study, "covariates": data.covariates}
-    whole = fit(data.X, given)
-    monkeypatch.setattr(fitted, "MOST_SEARCHED", 3000)
-    in_parts = fit(data.X, given)
-    assert is_recovered(in_parts, data, 1.1 * data.loading_error(whole.loadings_))
-    assert np.median(in_parts.noise_variance_ / whole.noise_variance_) == pytest.approx(1, abs=0.03)
+def test_a_very_wide_table_is_fitted_as_well_as_its_first_part(missing):
+    """Over 30,000 features, half of them are only regressed on the factors."""
+    data = fl.simulate_studies([15, 15], 31_000, 2, 0, 0, missing=missing)
+    wide = fit(data.X, {"study": data.study})
+    part = fit(data.X.iloc[:, :3000], {"study": data.study})
+    truth = data.loadings.to_numpy()
+    assert is_recovered(wide, data, 1.1 * covariance_error(part.loadings_.to_numpy(), truth[:3000]))
+    ratio = wide.noise_variance_.iloc[:3000] / part.noise_variance_
+    assert np.median(ratio) == pytest.approx(1, abs=0.03)
 
 
 def test_subjects_stay_together_in_folds():

@@ -14,11 +14,11 @@ from statsmodels.stats.multitest import multipletests
 
 from factorloom import FactorRegression
 from factorloom.studies.effects.moderation import benjamini_hochberg
-from factorloom.studies.engine import data as noise
 from factorloom.studies.engine import point_estimates, priors
 from factorloom.studies.engine.data import Views, prepare
+from factorloom.studies.engine.em import squarem_step
 from factorloom.studies.engine.point_estimates import MaximumLikelihood
-from factorloom.studies.engine.start import varimax
+from factorloom.studies.engine.start import marchenko_pastur_edge, varimax
 from factorloom.studies.engine.state import Columns
 from factorloom.studies.engine.variational import Variational
 from factorloom.studies.simulate import covariance_error, simulate_studies
@@ -119,49 +119,49 @@ def prepared(missing):
 @pytest.mark.parametrize("missing", [0, 0.05, 0.4])
 def test_objective_is_the_dense_likelihood_and_gradient_its_slope(missing):
     tables, designs, data, columns = prepared(missing)
-    engine = MaximumLikelihood(data, "aic")
-    state = engine.step(engine.start().with_columns(columns)).following
-    wanted = engine.log_prior(state)
+    em = MaximumLikelihood(data, "aic")
+    state = em.step(em.start().with_columns(columns)).next_state
+    wanted = em.log_prior(state)
     for s, (table, design) in enumerate(zip(tables, designs, strict=True)):
         loadings = state.columns.loadings[state.columns.of_study(s)]
         covariance = loadings.T @ loadings + np.diag(state.noise[s])
         for row in table / data.scale - design @ (data.coefficients[s] + state.offsets[s]):
             seen = ~np.isnan(row)
             wanted += stats.multivariate_normal(cov=covariance[seen][:, seen]).logpdf(row[seen])
-    objective, gradient = point_estimates.objective_and_gradient(engine, state)
+    objective, gradient = point_estimates.objective_and_gradient(em, state)
     assert objective == pytest.approx(wanted)
 
     point = point_estimates.pack(state.columns.loadings, state.noise, state.offsets)
     for k in range(0, len(point), 3):
         step = 1e-6 * (np.arange(len(point)) == k)
         up, down = (
-            engine.evaluate(point_estimates.unpack(point + x, state))[1] for x in (step, -step)
+            em.step(point_estimates.unpack(point + x, state)).objective for x in (step, -step)
         )
         assert gradient[k] == pytest.approx((up - down) / 2e-6, abs=1e-4)
 
 
 @pytest.mark.parametrize("prior", ["nonlocal", "normal", "flat"])
 @pytest.mark.parametrize("missing", [0, 0.2])
-def test_plain_variational_passes_never_lower_the_bound(prior, missing):
+def test_em_steps_never_lower_the_elbo(prior, missing):
     *_, data, columns = prepared(missing)
-    engine = Variational(data, prior, has_strengths=not missing)
-    passes = [engine.step(engine.start().with_columns(columns))]
+    em = Variational(data, prior, has_strengths=not missing)
+    steps = [em.step(em.start().with_columns(columns))]
     for _ in range(40):
-        passes.append(engine.step(passes[-1].following))
-    assert np.diff([done.objective for done in passes[1:]]).min() > -1e-8
+        steps.append(em.step(steps[-1].next_state))
+    assert np.diff([step.objective for step in steps[1:]]).min() > -1e-8
 
 
 @pytest.mark.parametrize("non_local", [True, False])
-def test_a_columns_cost_is_its_divergence_from_the_prior(non_local):
+def test_a_columns_penalty_is_its_kl_divergence_from_the_prior(non_local):
     *_, data, columns = prepared(0)
-    engine = Variational(data, "nonlocal" if non_local else "normal")
-    state = engine.start().with_columns(columns.take(np.array([0])))
-    sums, _ = engine.evaluate(state)
-    updated, precision = engine.update_columns(state.columns, sums, 1 / state.noise)
+    em = Variational(data, "nonlocal" if non_local else "normal")
+    state = em.start().with_columns(columns.take(np.array([0])))
+    studies = em.e_step(state)
+    updated, precision = em.m_step_loadings(state.columns, studies, 1 / state.noise)
     targets = sum(
-        part.cross[0] / variance for part, variance in zip(sums, state.noise, strict=True)
+        part.cross[0] / variance for part, variance in zip(studies, state.noise, strict=True)
     )
-    phi, wanted = GRID[60_000:100_000] + 5e-5, engine.overhead
+    phi, wanted = GRID[60_000:100_000] + 5e-5, em.hyperparameter_penalty
     for a, b, g in zip(precision[0], targets, updated.inclusion[0], strict=True):
         q = np.exp(b * phi - a * phi**2 / 2) * slab_density(
             phi, state.columns.slab[0, 0], non_local
@@ -170,18 +170,56 @@ def test_a_columns_cost_is_its_divergence_from_the_prior(non_local):
         prior = slab_density(phi, updated.slab[0, 0], non_local)
         wanted += g * integrate.simpson(q * np.log(q / prior), x=phi)
         wanted += stats.entropy([g, 1 - g], [updated.rate[0, 0], 1 - updated.rate[0, 0]])
-    assert updated.cost[0] == pytest.approx(wanted, abs=1e-5)
+    assert updated.penalty[0] == pytest.approx(wanted, abs=1e-5)
 
 
-def test_usefulness_is_the_likelihood_lost_without_a_column():
+def test_squarem_lands_on_the_limit_of_a_geometric_sequence():
+    *_, data, columns = prepared(0)
+    limit = Variational(data, "normal").start().with_columns(columns)
+    states = [
+        replace(
+            limit.with_columns(replace(columns, loadings=columns.loadings + error)),
+            noise=limit.noise * np.exp(error),
+        )
+        for error in 0.9 ** np.arange(3)
+    ]
+    found, length = squarem_step(*states, max_length=100)
+    assert length == pytest.approx(1 / (1 - 0.9))
+    np.testing.assert_allclose(found.columns.loadings, columns.loadings, atol=1e-9)
+    np.testing.assert_allclose(found.noise, limit.noise)
+
+
+def test_the_largest_singular_value_of_noise_is_at_the_edge():
+    noise = np.random.default_rng(0).normal(size=(150, 600))
+    assert np.linalg.norm(noise, 2) ** 2 == pytest.approx(marchenko_pastur_edge(150, 600), rel=0.04)
+
+
+@pytest.mark.parametrize("missing", [0, 0.2])
+def test_some_features_of_prepared_data_are_those_features_prepared(missing):
+    tables, designs, data, columns = prepared(missing)
+    features = np.array([0, 2, 3, 7])
+    alone = prepare([table[:, features] for table in tables], designs, Views(np.zeros(4, int)))
+    columns = Columns.active_in(
+        columns.loadings[:, features], columns.is_shared, columns.strengths, 1
+    )
+    found, wanted = (
+        em.step(em.start().with_columns(columns)).next_state
+        for em in (Variational(x, "normal") for x in (data.take(features), alone))
+    )
+    # The regression weighs a study by its level over all the features, so they differ a little.
+    np.testing.assert_allclose(found.columns.loadings, wanted.columns.loadings, atol=0.01)
+    np.testing.assert_allclose(found.noise, wanted.noise, rtol=0.02)
+
+
+def test_loglik_gain_is_the_likelihood_lost_without_a_column():
     *_, data, columns = prepared(0.1)
-    engine = Variational(data, "normal")
-    state = engine.step(engine.start().with_columns(columns)).following
-    done = engine.step(state)
+    em = Variational(data, "normal")
+    state = em.step(em.start().with_columns(columns)).next_state
+    step = em.step(state)
     for k in range(4):
         without = replace(state, columns=state.columns.take(np.arange(4) != k))
-        lost = done.objective - engine.evaluate(without)[1]
-        assert done.usefulness[k].sum() - state.columns.cost[k] == pytest.approx(lost)
+        lost = step.objective - em.step(without).objective
+        assert step.loglik_gain[k].sum() - state.columns.penalty[k] == pytest.approx(lost)
 
 
 @pytest.mark.parametrize("shape", [(300, 20), (40, 120)])
@@ -231,13 +269,13 @@ def test_varimax_agrees_with_statsmodels():
     np.testing.assert_allclose(np.abs(overlap).max(axis=1), 1, atol=1e-6)
 
 
-@pytest.mark.parametrize("pull", [4, 20])
-def test_noise_shrinkage_is_recovered(pull):
+@pytest.mark.parametrize("prior_df", [4, 20])
+def test_noise_shrinkage_is_recovered(prior_df):
     rng = np.random.default_rng(0)
     freedom = np.repeat([[4.0], [15], [60]], 5000, axis=1)
     levels = np.outer([1, 2, 5], rng.lognormal(size=5000))
-    squares = levels / rng.chisquare(pull, levels.shape) * rng.chisquare(freedom)
-    assert noise.estimate_pull(squares, freedom) == pytest.approx(pull, rel=0.15)
+    squares = levels / rng.chisquare(prior_df, levels.shape) * rng.chisquare(freedom)
+    assert priors.estimate_prior_df(squares, freedom) == pytest.approx(prior_df, rel=0.15)
 
 
 def test_covariance_error_is_the_frobenius_distance():

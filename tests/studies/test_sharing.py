@@ -1,7 +1,5 @@
 """Shared factors that differ between studies: in strength, in their loadings, and in unit."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from pandas.testing import assert_frame_equal
@@ -15,11 +13,11 @@ from factorloom.studies.engine.state import Columns
 from factorloom.studies.engine.variational import Variational
 
 
-def platforms(seed=0, departure=0.6, strengths=(1, 1, 1)):
-    """One factor whose loadings are phi, plus a departure in each of three studies."""
+def platforms(seed=0, perturbation=0.6, strengths=(1, 1, 1)):
+    """One factor whose loadings are phi, plus a perturbation in each of three studies."""
     random, study = np.random.default_rng(seed), np.repeat(range(3), 50)
     phi, scores = random.normal(size=300), random.normal(size=150)
-    local = (phi + random.normal(0, departure, (3, 300))) * np.array(strengths)[:, None]
+    local = (phi + random.normal(0, perturbation, (3, 300))) * np.array(strengths)[:, None]
     return scores[:, None] * local[study] + random.normal(size=(150, 300)), study, scores, local
 
 
@@ -53,7 +51,7 @@ def test_the_papers_model_is_kept_where_it_is_true_or_asked_for():
 
 
 def test_strengths_are_found():
-    X, study, scores, _ = platforms(departure=0, strengths=(1, 2, 0.6))
+    X, study, scores, _ = platforms(perturbation=0, strengths=(1, 2, 0.6))
     found = fl.FactorRegression().fit(X, study=study).strengths_["factor_1"].to_numpy()
     wanted = scores.reshape(3, -1).std(axis=1) * (1, 2, 0.6)
     np.testing.assert_allclose(found / found[0], wanted / wanted[0], rtol=0.05)
@@ -64,28 +62,30 @@ def test_subsets_of_five_studies_are_found(dense):
     assert sum(subsets_are_right(seed, 60, 200, dense) for seed in range(10)) >= 9
 
 
-def test_the_cost_of_departures_is_their_divergence_from_the_prior():
+def test_the_penalty_of_perturbations_is_their_kl_divergence_from_the_prior():
     """With a normal prior, phi and the deltas are jointly normal, and the divergence is exact."""
     X, study, _, local = platforms()
     tables = [X[study == s, :20].copy() for s in range(3)]
     data = prepare(tables, [np.ones((50, 1))] * 3, Views(np.zeros(20, int)))
-    engine = Variational(data, "flat")
-    state = engine.start()
-    columns = Columns.new(local[:1, :20] / data.scale, -1, state).with_departure(np.array([0.2]))
-    sums, _ = engine.evaluate(state := replace(state, columns=columns))
-    updated, _ = engine.update_columns(columns, sums, 1 / state.noise)
+    em = Variational(data, "flat")
+    state = em.start()
+    columns = Columns.new(local[:1, :20] / data.scale, -1, state).with_perturbation_variance(
+        np.array([0.2])
+    )
+    studies = em.e_step(state.with_columns(columns))
+    updated, _ = em.m_step_loadings(columns, studies, 1 / state.noise)
 
-    mixing, wanted = np.hstack([np.ones((3, 1)), np.eye(3)]), 2 * engine.overhead
+    mixing, wanted = np.hstack([np.ones((3, 1)), np.eye(3)]), 2 * em.hyperparameter_penalty
     before, after = (np.array([x.slab[0, 0], 0.2, 0.2, 0.2]) for x in (columns, updated))
     for j, tau in enumerate(1 / state.noise.T):
-        a, b = tau * [x.moments[0, 0] for x in sums], tau * [x.cross[0, j] for x in sums]
+        a, b = tau * [x.moments[0, 0] for x in studies], tau * [x.cross[0, j] for x in studies]
         covariance = np.linalg.inv(mixing.T * a @ mixing + np.diag(1 / before))
         mean = covariance @ mixing.T @ b
         found = np.array([[x[0, j] for x in updated.in_study(s)] for s in range(3)]).T
         np.testing.assert_allclose(found, [mixing @ mean, np.diag(mixing @ covariance @ mixing.T)])
         logs = np.log(after).sum() - np.linalg.slogdet(covariance)[1]
         wanted += (((covariance.diagonal() + mean**2) / after).sum() - 4 + logs) / 2
-    assert updated.cost[0] == pytest.approx(wanted, abs=1e-3)
+    assert updated.penalty[0] == pytest.approx(wanted, abs=1e-3)
 
 
 def test_joint_diagonalisation_undoes_a_mixing():
@@ -114,7 +114,7 @@ def test_a_study_in_other_units(n_covariates):
 
 
 def test_a_noisier_study_is_in_the_same_unit():
-    X, study, *_ = platforms(departure=0, strengths=(1, 1, 1))
+    X, study, *_ = platforms(perturbation=0, strengths=(1, 1, 1))
     X[study == 1] += np.random.default_rng(1).normal(0, 2.5, (50, 300))
     assert (fl.FactorRegression().fit(X, study=study).units_ == 1).all()
 

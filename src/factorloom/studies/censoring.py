@@ -28,15 +28,15 @@ def find_limits(values: np.ndarray) -> np.ndarray | None:
     if np.fmin.reduce(values, axis=None) != 0:
         return None
     # A sample of nothing but zeros has failed, and says nothing of limits.
-    working = np.fmax.reduce(values, axis=1) > 0
+    usable = np.fmax.reduce(values, axis=1) > 0
     width = max(1_000_000 // len(values), 1)
-    parts = [values[working, start : start + width] for start in range(0, values.shape[1], width)]
+    parts = [values[usable, start : start + width] for start in range(0, values.shape[1], width)]
     if not any((part == 0).any() for part in parts) or _on_a_grid(parts[0]):
         return None
     zeros, least, middle, gap, distinct = np.hstack([_lower_tails(part) for part in parts])
     apart, measured = gap > LEAST_GAP, distinct > LEAST_DISTINCT
-    telling = (zeros > 0) & ~np.isnan(gap)
-    if not telling.any() or np.mean((apart & measured)[telling]) <= 0.5:
+    informative = (zeros > 0) & ~np.isnan(gap)
+    if not informative.any() or np.mean((apart & measured)[informative]) <= 0.5:
         return None
     seen = ~np.isnan(least)
     limited = seen & (measured | apart)
@@ -68,15 +68,15 @@ def censored_moments(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For a normal x known to be at most `limit`: E[x - mean], and the share of information left.
 
-    With z = (limit - mean) / deviation and h = pdf(z) / cdf(z),
+    With b = (limit - mean) / deviation and h = pdf(b) / cdf(b),
 
-        E[x - mean] = -deviation h,    1 - Var[x] / deviation^2 = h (h + z).
+    (13)  E[x - mean] = -deviation h,    1 - Var[x] / deviation^2 = h (h + b).
     """
-    z = np.minimum((limit - mean) / deviation, 30.0)
+    b = np.minimum((limit - mean) / deviation, 30.0)
     with np.errstate(divide="ignore", invalid="ignore"):
-        hazard = np.sqrt(2 / np.pi) / erfcx(-z / np.sqrt(2))
-        # Far into the tail, h + z is lost to rounding.
-        information = np.where(z < -1e3, 1 - 1 / z**2, hazard * (hazard + z))
+        hazard = np.sqrt(2 / np.pi) / erfcx(-b / np.sqrt(2))
+        # Far into the tail, h + b is lost to rounding.
+        information = np.where(b < -1e3, 1 - 1 / b**2, hazard * (hazard + b))
     return -deviation * hazard, information
 
 

@@ -14,8 +14,9 @@ from factorloom.studies.outliers import ALARM
 REPLICATES = 0.5
 # Halves of fewer degrees of freedom than this, together, cannot show that.
 FEWEST_TO_REPLICATE = 10
-# A column that one sample has this much of says nothing of any other.
+# A column with this share of its variance in one sample says nothing of the other samples.
 ALL_ONE_SAMPLE = 0.9
+# Leaving a value out divides its error by 1 - h, so the leverage h is bounded.
 MOST_LEVERAGE = 0.9
 BY_SAMPLE = -1
 
@@ -40,11 +41,8 @@ class Diagnostics:
         is_fitted[training.rows] = True
         scores = []
         for number, rows in enumerate(training.samples.groups.values()):
-            study, gaussian, own = (
-                _Study(fitted, number),
-                fitted.gaussian(number),
-                columns.of_study(number),
-            )
+            study, gaussian = _Study(fitted, number), fitted.gaussian(number)
+            own = columns.of_study(number)
             scores.append(np.empty((len(rows), len(own))))
             for chunk in row_chunks(len(rows), data.n_features):
                 some = rows[chunk]
@@ -95,13 +93,14 @@ class _Study:
         self.tau = (measured / solution.fitted_noise[study]).astype(np.float32)
         self.new_tau = (measured / solution.noise[study]).astype(np.float32)
         self.strengths = columns.strengths[columns.of_study(study), study, None].astype(np.float32)
-        self.doubt = variances.clip(max=1e6).astype(np.float32) * self.tau
+        # A value's leverage is the design's, plus sum_k f_k^2 Var L_k tau.
+        self.loading_leverage = variances.clip(max=1e6).astype(np.float32) * self.tau
         self.design_leverage = (data.leverage[study] / data.observed[study].clip(1)).astype(
             np.float32
         )
         # A score is made of the same values, so their noise alone gives E f r = V L.
         inner = np.eye(len(loadings)) + self.loadings * self.tau @ self.loadings.T
-        self.echo = np.linalg.inv(inner).astype(np.float32) @ self.loadings
+        self.noise_bias = np.linalg.inv(inner).astype(np.float32) @ self.loadings
 
     def slopes(self, f: np.ndarray, residual: np.ndarray, halves: np.ndarray) -> np.ndarray:
         """(B, A) x halves x columns x features: B / A is a feature's slope on a factor alone."""
@@ -109,7 +108,7 @@ class _Study:
         inside = np.array([first.T == 0, first.T == 1], np.float32)
         parts, weights = inside * f.T, self.strengths * self.tau
         found = np.empty((2, 2, *self.loadings.shape), np.float32)
-        found[0] = parts @ residual - inside.sum(axis=2, keepdims=True) * self.echo
+        found[0] = parts @ residual - inside.sum(axis=2, keepdims=True) * self.noise_bias
         found[1] = np.vecdot(parts, parts)[..., None] * self.strengths
         found *= weights
         return found
@@ -120,7 +119,7 @@ class _Study:
         With h a value's leverage, its prediction would be m = r - e / (1 - h). The row's scores
         would then shrink by the t that minimises sum tau (r - t m)^2 + t^2 f'f.
         """
-        free = (1 - self.design_leverage) - (f * f) @ self.doubt
+        free = (1 - self.design_leverage) - (f * f) @ self.loading_leverage
         predicted = residual - noise / np.maximum(free, 1 - MOST_LEVERAGE, out=free)
         pairs = (noise, noise), (residual, residual), (residual, predicted), (predicted, predicted)
         left, total, cross, power = ((a * b) @ self.new_tau for a, b in pairs)
@@ -133,7 +132,8 @@ def _largest_scores(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each column, the row with the largest score, and its share of their sum of squares."""
     columns = fitted.solution.columns
-    total, most, carrier = *np.zeros((2, len(columns))), np.zeros(len(columns), int)
+    total, most = np.zeros((2, len(columns)))
+    carrier = np.zeros(len(columns), int)
     for study, rows in enumerate(fitted.training.samples.groups.values()):
         own = columns.of_study(study)
         power = (scores[study] * columns.strengths[own, study]) ** 2 * is_fitted[rows, None]
@@ -147,26 +147,26 @@ def _largest_scores(
 def _halves(columns: Columns, sizes: np.ndarray) -> np.ndarray:
     """Columns x studies: the half, 0 or 1, that a study is in, or BY_SAMPLE if it is in both."""
     order = np.argsort(-sizes, kind="stable")
-    telling = ((columns.strengths > 0) & (sizes > FEWEST_FOR_STRENGTH))[:, order]
+    large_enough = ((columns.strengths > 0) & (sizes > FEWEST_FOR_STRENGTH))[:, order]
     # Dealt 0, 1, 1, 0, ... from the largest down, the halves come out about even.
-    halves = np.empty(telling.shape, int)
-    halves[:, order] = telling.cumsum(axis=1) // 2 % 2
-    halves[telling.sum(axis=1) < 2] = BY_SAMPLE
+    halves = np.empty(large_enough.shape, int)
+    halves[:, order] = large_enough.cumsum(axis=1) // 2 % 2
+    halves[large_enough.sum(axis=1) < 2] = BY_SAMPLE
     return halves
 
 
 def _agreement(
-    target: np.ndarray, precision: np.ndarray, columns: Columns, noise_share: np.ndarray
+    linear: np.ndarray, precision: np.ndarray, columns: Columns, noise_share: np.ndarray
 ) -> np.ndarray:
     """The correlation, about zero, between each column's loadings in the two halves.
 
     Features are weighted by how likely one half alone makes their loading, and then the other.
-    A sparse factor is so judged on its own features, without choosing them for agreeing.
+    A sparse factor is thus judged on its own features, without choosing them for agreeing.
     """
     seen = (precision > 0).all(axis=0)
-    estimates = seen * target / (precision + np.float32(1e-20))
+    estimates = seen * linear / (precision + np.float32(1e-20))
     odds = logit(columns.inclusion.mean(axis=1).clip(1e-6, 1 - 1e-6)).astype(np.float32)[:, None]
-    weights = expit(odds + (estimates * target * noise_share - 1) / 2)
+    weights = expit(odds + (estimates * linear * noise_share - 1) / 2)
     mixed, *own = (
         np.vecdot(weights, estimates[a] * estimates[b]) for a, b in ((0, 1), (0, 0), (1, 1))
     )

@@ -1,4 +1,4 @@
-"""One study's fitted distribution, in the table's units, and what it says of rows."""
+"""One study's fitted distribution, in the table's units, and the posterior of new rows under it."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,20 +7,21 @@ import numpy as np
 from scipy.special import log_ndtr
 
 from factorloom.studies.censoring import censored_moments
-from factorloom.studies.engine import data as noise_prior
 from factorloom.studies.engine.data import Block
-from factorloom.studies.engine.expectation import FactorPosterior, expect
+from factorloom.studies.engine.e_step import FactorPosterior, sufficient_stats
 from factorloom.studies.engine.least_squares import row_chunks
+from factorloom.studies.engine.priors import NOISE_FLOOR
 from factorloom.studies.outliers import FAR, VERY_FAR, are_nines
 from factorloom.studies.scales import common_units
 
 # A row with more than this share of far values is itself far off, and has no stray ones.
 MOST_STRAY = 0.1
-NEWTON_STEPS = 20
+# Both iterations stop at a change of a thousandth, which they reach well within so many steps.
+MOST_STEPS = 20
 
 
 class Conditional(NamedTuple):
-    """What a distribution makes of some rows."""
+    """The posterior means of some rows' factors and noise, and the rows' log-likelihoods."""
 
     scores: np.ndarray  # rows x factors
     log_likelihood: np.ndarray
@@ -48,19 +49,20 @@ class StudyGaussian:
         """From each row's values that are not missing. With censored ones, by Laplace's method."""
         tau, expected = 1 / self.noise, self.expected(covariates)
         # Bartlett's scores are the limit of a flat prior on the factors.
-        posterior = FactorPosterior(self.loadings, tau, ridge=1e-10 if bartlett else 1.0)
+        posterior = FactorPosterior(self.loadings, tau, prior_precision=1e-10 if bartlett else 1.0)
         unseen = np.isnan(values)
         i, j = np.nonzero([[]] if self.limits is None else values <= self.limits)
         unseen[i, j] = True
-        room = expected[i, j] if self.limits is None else self.limits[j] - expected[i, j]
+        bound = expected[i, j] if self.limits is None else self.limits[j] - expected[i, j]
         residual, weights = np.subtract(values, expected, out=expected), None
         if unseen.any():
             residual[unseen], weights = 0, 1.0 - unseen
-        # A censored value acts as one of precision w at m + u / w, its score over its information.
+        # Newton's method for the mode of f. A censored value acts as one of precision w at
+        # m + u / w, with u and w from equation (13). With none, the first step is exact.
         deviation, fitted = np.sqrt(self.noise[j]), np.zeros(len(i))
-        for _ in range(NEWTON_STEPS):
+        for _ in range(MOST_STEPS):
             if weights is not None:
-                score, weights[i, j] = censored_moments(fitted, deviation, room)
+                score, weights[i, j] = censored_moments(fitted, deviation, bound)
                 residual[i, j] = score + weights[i, j] * fitted
             scores, _, _, log_det = posterior(residual, weights)
             signal = scores.T @ self.loadings
@@ -71,10 +73,12 @@ class StudyGaussian:
         constants = np.log(2 * np.pi * self.noise)
         if weights is not None:
             noise[unseen] = 0
+        # (31)  log p(x) = (log det V - e' T e - f' f - sum log(2 pi / tau)) / 2
+        #                  + sum over censored values of log P(x <= limit | f)
         distance = np.einsum("ij,ij,j->i", noise, noise, tau) + np.vecdot(scores.T, scores.T)
         constant = constants.sum() if weights is None else ~unseen @ constants
-        below = np.bincount(i, log_ndtr((room - fitted) / deviation), len(values))
-        noise[i, j] = censored_moments(fitted, deviation, room)[0]
+        below = np.bincount(i, log_ndtr((bound - fitted) / deviation), len(values))
+        noise[i, j] = censored_moments(fitted, deviation, bound)[0]
         return Conditional(scores.T, (log_det - distance - constant) / 2 + below, noise)
 
     def strays(self, values: np.ndarray, covariates: np.ndarray) -> np.ndarray:
@@ -101,13 +105,13 @@ class StudyGaussian:
         return (values < low) | (values > high) | are_nines(values)
 
     def adapted(
-        self, values: np.ndarray, covariates: np.ndarray, pull: float, rescales: bool
+        self, values: np.ndarray, covariates: np.ndarray, prior_df: float, rescales: bool
     ) -> "StudyGaussian":
-        """This distribution with the mean and noise of an unseen study, the loadings held still.
+        """This distribution with the mean and noise of an unseen study, the loadings held fixed.
 
         If it `rescales`, the study may also turn out to be in another unit.
         """
-        found = self._with_own_noise(values, covariates, pull)
+        found = self._with_own_noise(values, covariates, prior_df)
         if not rescales or not self.loadings.any():
             return found
         scores, power = found.condition(values, covariates, bartlett=True).scores, self.loadings**2
@@ -122,12 +126,13 @@ class StudyGaussian:
             self, effects=self.effects * unit, loadings=self.loadings * unit, unit=unit,
             noise=self.noise * unit**2,
         )  # fmt: skip
-        return scaled._with_own_noise(values, covariates, pull)
+        return scaled._with_own_noise(values, covariates, prior_df)
 
     def _with_own_noise(
-        self, values: np.ndarray, covariates: np.ndarray, pull: float, max_passes: int = 20
+        self, values: np.ndarray, covariates: np.ndarray, prior_df: float
     ) -> "StudyGaussian":
-        """The noise is shrunk towards this distribution's, times a level that the rows set."""
+        """EM for the mean and the noise alone. The noise's prior scale is this distribution's
+        noise, times a level that is fitted too."""
         if self.limits is not None:
             values = np.maximum(values, self.limits)
         residual = values - self.expected(covariates)
@@ -144,16 +149,18 @@ class StudyGaussian:
         ]
         freedom = (counts - 1).clip(0)
         noise, offsets = self.noise, np.zeros((1, len(shift)))
-        for _ in range(max_passes):
+        for _ in range(MOST_STEPS):
             posterior = FactorPosterior(self.loadings, (counts > 0) / noise)
-            sums = expect(blocks, posterior, offsets, 1 - 1 / len(values))
-            squares = sums.residual_squares(self.loadings, np.zeros_like(self.loadings))
+            stats = sufficient_stats(blocks, posterior, offsets, 1 - 1 / len(values))
+            squares = stats.residual_squares(self.loadings, np.zeros_like(self.loadings))
             squares = squares.clip(0) * (counts > 1)
             level = (squares / self.noise).sum() / max(freedom.sum(), 1)
-            target = self.noise * max(level, noise_prior.NOISE_FLOOR)
-            before, noise = noise, (squares + pull * target) / (freedom + pull)
-            offsets = offsets + sums.noise_products(self.loadings) / counts.clip(1) * (counts > 0)
-            offsets += sums.design_scores @ self.loadings / len(values) * (counts > 0)
+            # (18)  1 / tau = (R + nu t) / (n + nu)
+            prior_scale = self.noise * max(level, NOISE_FLOOR)
+            before, noise = noise, (squares + prior_df * prior_scale) / (freedom + prior_df)
+            # (9), and the factors' mean moves into the study's (parameter expansion).
+            offsets = offsets + stats.noise_products(self.loadings) / counts.clip(1) * (counts > 0)
+            offsets += stats.design_scores @ self.loadings / len(values) * (counts > 0)
             if np.abs(np.log(noise / before)).max() < 1e-3:
                 break
         return replace(self, mean=self.mean + shift + offsets[0], noise=noise)

@@ -14,7 +14,7 @@ MOST_NAMED = 10
 
 
 def input_notes(samples: Samples, assays: Assays) -> list[str]:
-    """What looks amiss in the features that are fitted as they are, from a spread of the rows."""
+    """What looks amiss in the features that are fitted as they are, from evenly spaced rows."""
     plain = np.array([scale is None for scale in assays.scales])[assays.codes]
     if not plain.any():
         return []
@@ -30,12 +30,11 @@ def input_notes(samples: Samples, assays: Assays) -> list[str]:
         seen = rows[rows >= 0]
         whole = bool((seen == np.round(seen)).all())
         if len(skew) and np.median(skew) > (0.05 if whole else 0.8):
+            advice = ' For sequencing counts, pass likelihood="counts".' if whole else ""
             notes.append(
                 f"The values look like raw {'counts' if whole else 'amounts'}, untransformed, and "
                 "the model expects roughly normal ones. Take logs first: --log on the command "
-                "line, or numpy.log1p(X)."
-                + ' For sequencing counts, pass likelihood="counts".'
-                * whole
+                f"line, or numpy.log1p(X).{advice}"
             )
     steps = np.diff(values[:20], axis=0)
     counters = [
@@ -75,12 +74,13 @@ def _on_scales(model: Results, fitted: Fitted) -> list[str]:
         notes.append(f"{n_sparse:,} gene(s) have too few counts to fit, and were set aside.")
     if assays.limits is not None:
         censored = (training.samples.values <= assays.limits).sum(axis=0)
-        notes.append(
+        note = (
             f"{censored.sum():,} value(s) of {np.count_nonzero(censored):,} feature(s) were taken "
             "to lie below a detection limit, and not to be measurements."
-            + " Missing values are among them, as they go with low abundance."
-            * bool(assays.censors_gaps.any())
         )
+        if assays.censors_gaps.any():
+            note += " Missing values are among them, as they go with low abundance."
+        notes.append(note)
     if len(dropped := model.features_[~np.isin(training.reasons, ["", TOO_SPARSE])]):
         notes.append(
             f"{len(dropped):,} feature(s) were set aside, as they do not vary or have too "
@@ -95,7 +95,7 @@ def _on_outliers(model: Results, carriers: pd.Index) -> list[str]:
         named = "; ".join(f"{str(name)!r} ({why})" for name, why in dropped[:MOST_NAMED].items())
         notes.append(
             f"{len(dropped):,} sample(s) were left out of the fit and the tests, as outliers: "
-            f"{named}{'; and others' * (len(dropped) > MOST_NAMED)}."
+            f"{named}{'; and others' if len(dropped) > MOST_NAMED else ''}."
         )
     if len(strays := model.stray_values_):
         named = "; ".join(
@@ -104,7 +104,7 @@ def _on_outliers(model: Results, carriers: pd.Index) -> list[str]:
         )
         notes.append(
             f"{len(strays):,} stray value(s) lie far from all others, and were taken as missing: "
-            f"{named}{'; and others' * (len(strays) > 3)}."
+            f"{named}{'; and others' if len(strays) > 3 else ''}."
         )
     if len(copies := model.duplicate_features_):
         notes.append(
@@ -120,8 +120,8 @@ def _on_outliers(model: Results, carriers: pd.Index) -> list[str]:
 
 
 def _on_the_fit(model: Results, fitted: Fitted) -> list[str]:
-    data, solution, studies, notes = fitted.data, fitted.solution, model.studies_, []
-    names = np.array(studies, dtype=object)
+    data, solution, notes = fitted.data, fitted.solution, []
+    names = np.array(model.studies_, dtype=object)
     if solution.pooled.any():
         notes.append(
             f"Study {name_some(names[solution.pooled])} has too few samples for noise variances "
@@ -158,17 +158,14 @@ def _on_the_fit(model: Results, fitted: Fitted) -> list[str]:
             "if their units differ, standardise each study first."
         )
     if not solution.converged:
-        notes.append(f"The fit had not converged after {solution.n_passes:,} passes.")
+        notes.append(f"The fit had not converged after {solution.n_steps:,} EM steps.")
     return notes
 
 
 def _split_is_identified(fitted: Fitted) -> bool:
     """Whether no direction lies in every study's own columns, nor one of those among the shared."""
-    data, owner, loadings = (
-        fitted.data,
-        fitted.solution.columns.owner,
-        fitted.solution.columns.loadings,
-    )
+    data, columns = fitted.data, fitted.solution.columns
+    owner, loadings = columns.owner, columns.loadings
     if (owner == SHARED).all():
         return True
     if len(data.sizes) == 1 or (len(owner) > data.n_features and len(data.sizes) < 4):

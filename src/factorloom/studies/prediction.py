@@ -1,8 +1,12 @@
-"""Applying a fitted model to a table, a study and a chunk of rows at a time."""
+"""Applying a fitted model to a table, a study and a chunk of rows at a time.
 
-from collections.abc import Iterator, Sequence
+The labelled results are the only form in which a model is kept and saved, so each study's
+`StudyGaussian` is read from them.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,11 +20,12 @@ from factorloom.studies.outliers import find_outliers
 from factorloom.studies.results import Results, factor_table
 from factorloom.studies.samples import Samples
 
-# Where a factor fits a feature exactly in one study, what is left is no noise to be enlarged.
+# `correct` enlarges a study's noise at most this much. Where a factor fits a feature exactly, the
+# gain would otherwise be unbounded.
 MOST_NOISE_GAIN = 5.0
 
 
-def only_study(model: Results) -> Any:
+def only_study(model: Results) -> Hashable:
     if len(model.studies_) > 1:
         raise InputError(
             f"The model was fitted to several studies ({name_some(model.studies_)}), so pass "
@@ -58,20 +63,20 @@ def _limits(model: Results) -> np.ndarray | None:
     return None if limits is None else _of_fitted(model, limits)
 
 
-def shared_loadings(model: Results, s: int) -> np.ndarray:
+def _shared_loadings(model: Results, s: int) -> np.ndarray:
     """Features x shared factors, as study number s has them."""
     loadings = model.loadings_.to_numpy()
     if model.departures_:
-        departures, loadings = model.departures_[model.studies_[s]], loadings.copy()
-        loadings[:, model.loadings_.columns.get_indexer(departures.columns)] += (
-            departures.to_numpy()
+        perturbations, loadings = model.departures_[model.studies_[s]], loadings.copy()
+        loadings[:, model.loadings_.columns.get_indexer(perturbations.columns)] += (
+            perturbations.to_numpy()
         )
     return loadings * model.strengths_.to_numpy()[s]
 
 
 def _known_study(model: Results, s: int) -> StudyGaussian:
     study, unit = model.studies_[s], model.units_.iloc[s]
-    loadings = [shared_loadings(model, s), model.specific_loadings_[study].to_numpy()]
+    loadings = [_shared_loadings(model, s), model.specific_loadings_[study].to_numpy()]
     noise = model.noise_variance_.to_numpy()[:, s].copy()
     if model.noise_loadings_:
         loadings.append(model.noise_loadings_[study].to_numpy())
@@ -86,7 +91,7 @@ def _known_study(model: Results, s: int) -> StudyGaussian:
     )
 
 
-def study_gaussian(model: Results, study: Any) -> StudyGaussian | None:
+def study_gaussian(model: Results, study: Hashable) -> StudyGaussian | None:
     s = _study_numbers(model).get(label_text(study))
     return None if s is None else _known_study(model, s)
 
@@ -108,7 +113,7 @@ def _average_study(model: Results) -> StudyGaussian:
 class _Part(NamedTuple):
     """A chunk of one study's rows."""
 
-    label: Any
+    label: Hashable
     number: int | None  # of the study, if the fit saw it
     rows: np.ndarray
     gaussian: StudyGaussian
@@ -119,7 +124,7 @@ class _Part(NamedTuple):
         return self.gaussian.condition(self.values, self.encoded, bartlett)
 
     def floor_undetected(self, estimates: np.ndarray) -> None:
-        """An amount that was not detected is still no less than nothing."""
+        """An undetected amount is at least zero, if its limit is positive."""
         if (limits := self.gaussian.limits) is not None:
             np.maximum(estimates, 0, out=estimates, where=(self.values <= limits) & (limits > 0))
 
@@ -147,7 +152,7 @@ def _parts(model: Results, samples: Samples, is_robust: bool = True) -> Iterator
 
 
 def _unseen_study(
-    model: Results, label: Any, values: np.ndarray, encoded: np.ndarray
+    model: Results, label: Hashable, values: np.ndarray, encoded: np.ndarray
 ) -> StudyGaussian:
     if len(values) <= TINY_STUDY:
         raise InputError(
@@ -195,8 +200,10 @@ def log_likelihoods(model: Results, samples: Samples, is_robust: bool = False) -
     return pd.Series(found, samples.index, name="log_likelihood")
 
 
-def specific_scores(model: Results, samples: Samples, bartlett: bool) -> dict[Any, pd.DataFrame]:
-    found: dict[Any, list[pd.DataFrame]] = {}
+def specific_scores(
+    model: Results, samples: Samples, bartlett: bool
+) -> dict[Hashable, pd.DataFrame]:
+    found: dict[Hashable, list[pd.DataFrame]] = {}
     for part in _parts(model, samples):
         count = 0 if part.number is None else model.n_specific_[model.studies_[part.number]]
         own = part.condition(bartlett).scores[:, model.n_factors_ :][:, :count]

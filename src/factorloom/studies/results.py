@@ -1,5 +1,6 @@
 """What a fitted FactorRegression holds: the engine's solution, ordered and labelled."""
 
+from collections.abc import Hashable
 from functools import cache
 from typing import Any
 
@@ -15,58 +16,10 @@ from factorloom.studies.fitted import Fitted
 from factorloom.studies.samples import Assays
 
 SOURCES = ["covariates", "shared", "specific", "noise"]
-
-
-def variance_shares(fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
-    """The variance by each of SOURCES, and by column: studies x views x either.
-
-    Shares are found for each feature and then averaged, so they do not depend on units.
-    """
-    data, solution, views = fitted.data, fitted.solution, fitted.data.views
-    effects, columns = fitted.coefficients[0, 1:], solution.columns
-    by_source = np.empty((len(data.sizes), views.count, len(SOURCES)))
-    by_column = np.zeros((len(data.sizes), views.count, len(columns)))
-    for study, scatter in enumerate(data.regression.scatters):
-        scatter = scatter[:, :, 0] if scatter.shape[2] == 1 else scatter
-        spread = np.einsum("cj,cj->j", times(scatter, effects), effects).clip(0)
-        spread /= (data.regression.counts[study] - 1).clip(1)
-        power = columns.in_study(study)[0] ** 2
-        shared, specific = (part.sum(axis=0) for part in np.split(power, [columns.n_shared]))
-        parts = np.array([spread, shared, specific, solution.noise[study]])
-        weights = views.members * (data.measured[study, :, None] + 1e-100)
-        weights /= weights.sum(axis=0) * parts.sum(axis=0)[:, None]
-        by_source[study] = (parts @ weights).T
-        by_column[study][:, columns.of_study(study)] = (power @ weights).T
-    return by_source, by_column
-
-
+# Empirical Bayes estimates a prior from the features, so it needs this many.
 FEWEST_FEATURES = 10
-# A departure of more standard errors than this is judged on its own.
-CLEAR_DEPARTURE = 3.0
-
-
-def shrunk_means(means: np.ndarray, data: Data, imbalance: np.ndarray) -> np.ndarray:
-    """Studies x features: what `correct` takes for the studies' means.
-
-    Subtracting a noisy estimate would put its error into every sample of the study, where it
-    passes for the effect of any covariate that is unbalanced over the studies. So each study's
-    departure from the overall mean is shrunk by empirical Bayes (Johnson, Li and Rabinovic, 2007).
-    """
-    if len(data.sizes) == 1 or data.n_features < FEWEST_FEATURES:
-        return means
-    shares = data.sizes / data.sizes.sum()
-    departures = (means - shares @ means) / data.scale
-    # A study's mean is that of its samples, less the covariates' effects at their mean there.
-    own = (data.squares + 4) / (data.freedom + 4) / data.counts.clip(1)
-    errors = own * (1 - 2 * shares[:, None]) + shares**2 @ own
-    for features, inverse in data.regression.inverses(data.weights):
-        errors[:, features] += np.vecdot(imbalance @ inverse, imbalance).T
-    centres = departures.mean(axis=1, keepdims=True)
-    prior = (departures.var(axis=1) - errors.mean(axis=1)).clip(0)[:, None]
-    # Where few features have a large departure, the variance of all would shrink theirs too far.
-    prior = np.maximum(prior, (departures - centres) ** 2 - CLEAR_DEPARTURE**2 * errors)
-    shrunk = centres + (departures - centres) * prior / (prior + errors)
-    return shares @ means + shrunk * data.scale
+# A study's shift of more standard errors than this is not shrunk with the others'.
+CLEAR_SHIFT = 3.0
 
 
 class Results:
@@ -114,13 +67,13 @@ class Results:
     def _label(self, fitted: Fitted, diagnostics: Diagnostics, lone: np.ndarray) -> None:
         """Factors that replicate come first, by falling variance, and then the others.
 
-        The `lone` columns count as noise, and stay only as its correlations.
+        The `lone` columns, which one sample carries, are reported as correlated noise.
         """
         self._label_noise_loadings(fitted, lone)
         if lone.any():
             kept = np.flatnonzero(~lone)
             fitted, diagnostics = fitted.take(kept), diagnostics.take(kept, fitted.solution.columns)
-        by_source, by_column = variance_shares(fitted)
+        by_source, by_column = _variance_shares(fitted)
         weights = fitted.data.sizes / fitted.data.sizes.sum()
         columns, variance = fitted.solution.columns, weights @ by_column.mean(axis=1)
         order = np.lexsort((-variance, ~(diagnostics.replication >= REPLICATES), columns.owner))
@@ -130,12 +83,12 @@ class Results:
         self._label_samples(fitted, diagnostics)
         self._label_variance(fitted, by_source, by_column[..., order], diagnostics)
         solution = fitted.solution
-        self.converged_, self.n_iter_ = solution.converged, solution.n_passes
+        self.converged_, self.n_iter_ = solution.converged, solution.n_steps
         self.objective_trace_ = solution.trace[:, 0]
         self.n_columns_trace_ = solution.trace[:, 1].astype(int)
 
     def _label_noise_loadings(self, fitted: Fitted, lone: np.ndarray) -> None:
-        self.noise_loadings_: dict[Any, pd.DataFrame] = {}
+        self.noise_loadings_: dict[Hashable, pd.DataFrame] = {}
         columns, training = fitted.solution.columns.take(lone), fitted.training
         for s, study in enumerate(training.samples.groups if lone.any() else ()):
             loadings = columns.in_study(s)[0] * (fitted.data.scale * training.units[s])
@@ -168,7 +121,7 @@ class Results:
         size[n:] = strengths[n:].max(axis=1, initial=0)
         self.strengths_ = factor_table(strengths[:n].T / size[:n], studies)
 
-        def by_owner(values: np.ndarray) -> tuple[pd.DataFrame, dict[Any, pd.DataFrame]]:
+        def by_owner(values: np.ndarray) -> tuple[pd.DataFrame, dict[Hashable, pd.DataFrame]]:
             own = (factor_table(values[span].T, features) for span in columns.own_spans)
             return factor_table(values[:n].T, features), dict(zip(self.studies_, own, strict=True))
 
@@ -176,13 +129,13 @@ class Results:
         self.loadings_, self.specific_loadings_ = by_owner(columns.loadings * scales)
         self.loadings_sd_, self.specific_loadings_sd_ = by_owner(solution.loadings_sd * scales)
         self.inclusion_, self.specific_inclusion_ = by_owner(columns.inclusion)
-        self.departures_: dict[Any, pd.DataFrame] = {}
-        if len(departing := columns.departing):
-            names = self.loadings_.columns[departing]
+        self.departures_: dict[Hashable, pd.DataFrame] = {}
+        if len(perturbed := columns.perturbed):
+            names = self.loadings_.columns[perturbed]
             for study, own in zip(
-                self.studies_, columns.departures[:, 0].swapaxes(0, 1), strict=True
+                self.studies_, columns.perturbations[:, 0].swapaxes(0, 1), strict=True
             ):
-                self.departures_[study] = pd.DataFrame((own * scales[departing]).T, features, names)
+                self.departures_[study] = pd.DataFrame((own * scales[perturbed]).T, features, names)
         self.n_factors_: int = n
         self.n_specific_ = {name: own.shape[1] for name, own in self.specific_loadings_.items()}
         self.n_nonzero_loadings_ = int((columns.inclusion > 0.5).sum())
@@ -190,12 +143,12 @@ class Results:
         effects = (fitted.coefficients[0, 1:] * scale).T / training.covariate_scales
         self.coef_ = pd.DataFrame(effects, features, self.covariate_means_.index)
         means = fitted.coefficients[:, 0] * scale - effects @ training.covariate_means
-        shrunk = shrunk_means(means, fitted.data, training.imbalance)
+        shrunk = _shrunk_means(means, fitted.data, training.imbalance)
         self.study_means_ = pd.DataFrame(means.T * training.units, features, studies)
         self.removed_means_ = pd.DataFrame(shrunk.T * training.units, features, studies)
         noise = solution.noise * np.outer(training.units, scale) ** 2
         self.noise_variance_ = pd.DataFrame(noise.T, features, studies)
-        self.noise_shrinkage_ = solution.pull
+        self.noise_shrinkage_ = solution.prior_df
 
     def _label_samples(self, fitted: Fitted, diagnostics: Diagnostics) -> None:
         training, samples = fitted.training, fitted.training.samples
@@ -239,12 +192,11 @@ class Results:
         by_view = by_view / by_view.sum(axis=0).clip(1)
         present = np.unique(self.assays_.codes[fitted.training.kept])
         views = pd.Index(np.array(self.assays_.names)[present], name="view")
-        sources = SOURCES
         self.variance_explained_ = pd.DataFrame(
-            (by_source * by_study).sum(axis=1), studies, sources
+            (by_source * by_study).sum(axis=1), studies, SOURCES
         )
         self.view_variance_explained_ = pd.DataFrame(
-            (by_source * by_view).sum(axis=0), views, sources
+            (by_source * by_view).sum(axis=0), views, SOURCES
         )
         shares = (by_column * by_study).sum(axis=1)
         self.factor_variance_ = factor_table(shares[:, :n], studies)
@@ -264,6 +216,53 @@ class Results:
                 "replicates": diagnostics.replication >= REPLICATES,
             }
         )
+
+
+def _variance_shares(fitted: Fitted) -> tuple[np.ndarray, np.ndarray]:
+    """The variance by each of SOURCES, and by column: studies x views x either.
+
+    Shares are found for each feature and then averaged, so they do not depend on units.
+    """
+    data, solution, views = fitted.data, fitted.solution, fitted.data.views
+    effects, columns = fitted.coefficients[0, 1:], solution.columns
+    by_source = np.empty((len(data.sizes), views.count, len(SOURCES)))
+    by_column = np.zeros((len(data.sizes), views.count, len(columns)))
+    for study, scatter in enumerate(data.regression.scatters):
+        scatter = scatter[:, :, 0] if scatter.shape[2] == 1 else scatter
+        explained = np.einsum("cj,cj->j", times(scatter, effects), effects).clip(0)
+        explained /= (data.regression.counts[study] - 1).clip(1)
+        power = columns.in_study(study)[0] ** 2
+        shared, specific = (part.sum(axis=0) for part in np.split(power, [columns.n_shared]))
+        parts = np.array([explained, shared, specific, solution.noise[study]])
+        weights = views.members * (data.measured[study, :, None] + 1e-100)
+        weights /= weights.sum(axis=0) * parts.sum(axis=0)[:, None]
+        by_source[study] = (parts @ weights).T
+        by_column[study][:, columns.of_study(study)] = (power @ weights).T
+    return by_source, by_column
+
+
+def _shrunk_means(means: np.ndarray, data: Data, imbalance: np.ndarray) -> np.ndarray:
+    """Studies x features: what `correct` takes for the studies' means.
+
+    Subtracting a noisy estimate would put its error into every sample of the study, where it
+    passes for the effect of any covariate that is unbalanced over the studies. So each study's
+    shift from the overall mean is shrunk by empirical Bayes (Johnson, Li and Rabinovic, 2007).
+    """
+    if len(data.sizes) == 1 or data.n_features < FEWEST_FEATURES:
+        return means
+    shares = data.sizes / data.sizes.sum()
+    shifts = (means - shares @ means) / data.scale
+    # A study's mean is that of its samples, less the covariates' effects at their mean there.
+    own = (data.squares + 4) / (data.freedom + 4) / data.counts.clip(1)
+    errors = own * (1 - 2 * shares[:, None]) + shares**2 @ own
+    for features, inverse in data.regression.inverses(data.weights):
+        errors[:, features] += np.vecdot(imbalance @ inverse, imbalance).T
+    centres = shifts.mean(axis=1, keepdims=True)
+    prior = (shifts.var(axis=1) - errors.mean(axis=1)).clip(0)[:, None]
+    # Where few features have a large shift, the variance of all would shrink theirs too far.
+    prior = np.maximum(prior, (shifts - centres) ** 2 - CLEAR_SHIFT**2 * errors)
+    shrunk = centres + (shifts - centres) * prior / (prior + errors)
+    return shares @ means + shrunk * data.scale
 
 
 def factor_table(values: np.ndarray, index: pd.Index) -> pd.DataFrame:

@@ -8,8 +8,8 @@ import numpy as np
 from factorloom.errors import InputError, name_some
 from factorloom.studies.design import Design
 from factorloom.studies.engine.data import Data, Views, prepare
+from factorloom.studies.engine.e_step import Entries, WorkingResponse
 from factorloom.studies.engine.least_squares import Regression
-from factorloom.studies.engine.working import Entries, WorkingValues
 from factorloom.studies.outliers import Cells, find_outliers
 from factorloom.studies.samples import Assays, Samples
 from factorloom.studies.scales import TOO_SPARSE, count_precision, too_sparse
@@ -31,7 +31,7 @@ class Training:
     units: np.ndarray  # studies: what their values are divided by
     set_aside: dict[int, str] = field(default_factory=dict)  # the rows not fitted, and why
     strays: Cells = NO_CELLS  # the values not fitted
-    wild: Cells = NO_CELLS  # the values of `encoded` that are not believed
+    wild: Cells = NO_CELLS  # the values of `encoded` that are outliers
 
     @classmethod
     def of(cls, samples: Samples, assays: Assays, design: Design, screens: bool) -> "Training":
@@ -42,20 +42,21 @@ class Training:
         reasons, units = np.full(len(samples.features), "", object), np.ones(len(groups))
         training = cls(given, samples, assays, size_factors, design, encoded, reasons, units)
         if size_factors:
+            # A gene may be expressed in the smallest group alone.
             ones = encoded[:, np.isin(encoded, (0, 1)).all(axis=0)].sum(axis=0)
             smallest = np.minimum(ones, len(encoded) - ones).min(initial=np.inf)
             is_count = np.isin(assays.codes, list(size_factors))
             reasons[is_count & too_sparse(samples.values, smallest)] = TOO_SPARSE
         if screens:
-            training = training._screened()
+            training = training._without_outliers()
         if given is not samples.values:
-            # The scale has no place for a code.
+            # A code such as -999 has no logarithm and is now missing, so it is listed as stray.
             coded = np.nonzero(np.isnan(samples.values) & ~np.isnan(given))
             rows, columns = np.hstack([coded, training.strays])
             training = replace(training, strays=(rows, columns))
-        return replace(training, reasons=_screen(training))
+        return replace(training, reasons=_reasons_to_set_aside(training))
 
-    def _screened(self) -> "Training":
+    def _without_outliers(self) -> "Training":
         samples, limits = self.samples, self.limits
         values = (
             samples.values if len(self.kept) == len(self.reasons) else samples.values[:, self.kept]
@@ -140,25 +141,27 @@ class Training:
             values[i, j] = np.nan
         return values
 
-    def prepared(self, features: np.ndarray, weighs: bool) -> Data | WorkingValues:
+    def prepared(self, weighs: bool) -> Data | WorkingResponse:
         """The engine's table. Unless it `weighs` entries, they are only present or missing."""
-        views = Views(np.unique(self.assays.codes[features], return_inverse=True)[1])
+        features = self.kept
+        views = Views.of(self.assays.codes[features])
         tables = [self.values(rows, features) for rows in self.groups]
         for table, unit in zip(tables, self.units, strict=True):
             if unit != 1:
                 table /= unit
-        limits = None if self.assays.limits is None else self.assays.limits[features]
+        limits = self.limits
         is_plain = limits is None and not self.size_factors
         if not weighs or (is_plain and not any(np.isnan(table).any() for table in tables)):
             return prepare(tables, self.designs, views)
-        precisions, least_noise = self._count_precisions(tables, features)
+        precisions, least_noise = self._count_precisions(tables)
         studies = [Entries(*x, limits) for x in zip(tables, self.designs, precisions, strict=True)]
-        return WorkingValues(studies, views, least_noise)
+        return WorkingResponse.of(studies, views, least_noise)
 
     def _count_precisions(
-        self, tables: list[np.ndarray], features: np.ndarray
+        self, tables: list[np.ndarray]
     ) -> tuple[list[np.ndarray] | list[None], np.ndarray]:
         """Each study's precisions, and each feature's least noise: that of Poisson sampling."""
+        features = self.kept
         least = np.zeros(len(features))
         if not self.size_factors:
             return [None] * len(tables), least
@@ -191,7 +194,7 @@ class Training:
         return np.array([_means(table) for table in tables]).T
 
 
-def _screen(training: Training) -> np.ndarray:
+def _reasons_to_set_aside(training: Training) -> np.ndarray:
     """For each feature, why it cannot be fitted, or the empty text."""
     everything, limits = np.arange(len(training.reasons)), training.assays.limits
     by_study = []

@@ -1,22 +1,33 @@
-"""The table as the fitting loop sees it: standardised residuals, in blocks of one study's rows.
-
-A variance has a scaled inverse chi-squared prior with `pull` degrees of freedom, centred on a
-target that is the feature's level times the study's level.
-"""
+"""The table as EM sees it: standardised residuals, in blocks of one study's rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import digamma, zeta
 
 from factorloom.studies.engine.least_squares import Regression, row_chunks, subtract_product
+from factorloom.studies.engine.priors import NOISE_FLOOR
+
+# A study this small cannot estimate noise variances, or factors, of its own.
+TINY_STUDY = 2
+# With more design columns than this, inverting an information matrix for each feature would cost
+# more than an EM step. All features then weigh the studies alike, and share one.
+MOST_FOR_OWN_WEIGHTS = 12
+# The regression's weights are variances shrunk with these degrees of freedom, so that they are
+# nearly independent of the residuals that they weigh.
+WEIGHTS_PRIOR_DF = 20.0
 
 
 @dataclass(frozen=True)
 class Views:
+    """Which assay each feature is of."""
+
     codes: np.ndarray  # features: 0, 1, ...
+
+    @classmethod
+    def of(cls, labels: np.ndarray) -> "Views":
+        return cls(np.unique(labels, return_inverse=True)[1])
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -35,66 +46,9 @@ class Views:
         """Rows x views, from rows x features."""
         return values.sum(axis=1, keepdims=True) if self.count == 1 else values @ self.members
 
-    def spread(self, values: np.ndarray) -> np.ndarray:
+    def by_feature(self, values: np.ndarray) -> np.ndarray:
         """From rows x views, what broadcasts to rows x features."""
         return values if self.count == 1 else values[:, self.codes]
-
-
-# As a share of the feature's residual variance. Without it, the likelihood can be unbounded.
-NOISE_FLOOR = 1e-6
-# The pulls allowed, and how much the log variances scatter under each.
-_PULLS = np.geomspace(500, 2, 40)
-_SCATTERS = zeta(2, _PULLS / 2)
-USUAL_PULL = 10.0
-
-
-def pooled(squares: np.ndarray, freedom: np.ndarray) -> np.ndarray:
-    """Each feature's variance over all the studies."""
-    return np.maximum(squares.sum(axis=0) / freedom.sum(axis=0).clip(1e-6), NOISE_FLOOR)
-
-
-def refit_target(
-    squares: np.ndarray, freedom: np.ndarray, target: np.ndarray, pull: np.ndarray, tiny: np.ndarray
-) -> np.ndarray:
-    """Move the studies' levels, then the features', towards their marginal-likelihood values."""
-    if not tiny.all():
-        weights = 1 / (squares + pull * target)
-        change = ((weights * squares).sum(axis=1) + 1e-9) / (
-            (weights * freedom * target).sum(axis=1) + 1e-9
-        )
-        target = target * change[:, None]
-        target[tiny] = target[~tiny].mean(axis=0)
-    weights = 1 / (squares + pull * target)
-    change = (weights * squares).sum(axis=0) / ((weights * freedom * target).sum(axis=0) + 1e-30)
-    target = target * np.maximum(change, NOISE_FLOOR / target.max(axis=0))
-    return np.maximum(target, NOISE_FLOOR**2)
-
-
-def estimate_pull(squares: np.ndarray, freedom: np.ndarray) -> float:
-    """The prior's degrees of freedom, from how much more the log variances differ between
-    studies than sampling explains."""
-    usable = freedom >= 1.5
-    usable &= usable.sum(axis=0) > 1
-    spare = usable.sum() - usable.any(axis=0).sum() - usable.any(axis=1).sum() + 1
-    if not usable.any() or spare < 2:
-        return USUAL_PULL
-    half = np.where(usable, freedom, 2.0) / 2
-    logs = np.log(np.maximum(squares / 2, NOISE_FLOOR)) - digamma(half)
-    sampling = 1 / half + 1 / (2 * half**2) + 1 / (6 * half**3)  # the trigamma function
-    weights = usable / (sampling + 0.1)
-    for axis in (1, 0, 1, 0):
-        total = weights.sum(axis=axis, keepdims=True) + 1e-30
-        logs = logs - (weights * logs).sum(axis=axis, keepdims=True) / total
-    kept = weights * (1 - weights / total)
-    excess = ((weights * logs**2).sum() - (kept * sampling).sum()) / kept.sum()
-    return float(np.interp(excess, _SCATTERS, _PULLS))
-
-
-# A study this small cannot estimate noise variances, or factors, of its own.
-TINY_STUDY = 2
-# With more covariate columns than this, all features weigh the studies alike, and so share one
-# information matrix.
-MOST_FOR_OWN_WEIGHTS = 12
 
 
 @dataclass(frozen=True)
@@ -123,6 +77,10 @@ class Block:
             residual *= ~self.missing
         return residual
 
+    def take(self, features: np.ndarray) -> "Block":
+        missing = None if self.missing is None else self.missing.take(features, axis=1)
+        return Block(self.values.take(features, axis=1), self.design, missing, self.count)
+
 
 @dataclass(frozen=True)
 class Data:
@@ -139,8 +97,8 @@ class Data:
     coefficients: np.ndarray  # studies x (1 + covariates) x features, in units of `scale`
     scale: np.ndarray  # features
     views: Views
-    # For working values, studies x features or one number: their mean precision, which is the
-    # share of the samples' information that is left; and what their squares leave out.
+    # For a working response, studies x features or one number: c of equation (12), which is the
+    # share of the samples' information that is left; and what the sums of squares leave out.
     coverage: np.ndarray = field(default_factory=lambda: np.ones((1, 1)))
     extra_squares: np.ndarray | float = 0.0
     least_noise: np.ndarray | float = NOISE_FLOOR / 100
@@ -172,6 +130,28 @@ class Data:
         used = (self.leverage * self.measured).sum(axis=1) / self.measured.sum(axis=1).clip(1)
         return np.maximum(self.sizes - used.clip(1), 0)
 
+    def take(self, features: np.ndarray) -> "Data":
+        """A copy for some of the features."""
+        by_feature = {
+            name: value.take(features, axis=-1)
+            for name in _BY_FEATURE
+            if np.size(value := getattr(self, name)) > 1
+        }
+        return replace(
+            self,
+            blocks=[[block.take(features) for block in study] for study in self.blocks],
+            regression=self.regression.take(features),
+            views=Views.of(self.views.codes[features]),
+            **by_feature,
+        )
+
+
+# The fields whose last axis is the features, where they are not one number for all.
+_BY_FEATURE = (
+    "observed", "measured", "squares", "leverage", "weights", "coefficients", "scale", "coverage",
+    "extra_squares", "least_noise",
+)  # fmt: skip
+
 
 def prepare(
     tables: list[np.ndarray],
@@ -183,7 +163,7 @@ def prepare(
 ) -> Data:
     """Regress, standardise and cut into blocks. `tables`, one for each study, are overwritten.
 
-    The last three arguments are for working values, whose noise is 1 / coverage times the table's.
+    The last three arguments are for a working response, whose noise is the table's over c.
     """
     missing = [gaps if (gaps := np.isnan(table)).any() else None for table in tables]
     regression = Regression.of(designs, missing, tables[0].shape[1])
@@ -195,7 +175,7 @@ def prepare(
         if gaps is not None:
             np.copyto(table, 0.0, where=gaps)
 
-    # The second pass weighs each study by its own variance, so a noisy one cannot swamp the rest.
+    # The second round weighs each study by its precision, so a noisy one cannot swamp the rest.
     weights = measured.astype(float)
     for is_last in (False, True) if width > 1 and len(tables) > 1 else (True,):
         change, squares = _regress(tables, designs, missing, regression, weights)
@@ -242,8 +222,10 @@ def with_residuals(data: Data, tables: list[np.ndarray], designs: list[np.ndarra
 
 
 def _freedom(counts: np.ndarray, leverage: np.ndarray, coverage: np.ndarray) -> np.ndarray:
-    """Of n working values: n - leverage / c if gaps fall at random, and more if whole levels of a
-    covariate are missing, whose effects then cost nothing."""
+    """Residual degrees of freedom: n - leverage / c, if gaps fall at random.
+
+    The bound is for gaps that cover whole levels of a covariate, whose effects then cost nothing.
+    """
     return np.maximum(counts - leverage / coverage, (counts - leverage) / 2).clip(0)
 
 
@@ -270,14 +252,16 @@ def find_measured(tables: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
     return (counts > 0) & (varies | (counts <= TINY_STUDY))
 
 
-def _study_variances(squares: np.ndarray, freedom: np.ndarray, pull: float = 20.0) -> np.ndarray:
-    """Each study's variances, pulled towards its overall level so that the weights are steady."""
+def _study_variances(squares: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    """Each study's variances, shrunk towards its level times the feature's."""
     level = (squares.sum(axis=1) + 1) / (freedom.sum(axis=1) + 1)
-    target = level[:, None] * (squares / level[:, None]).sum(axis=0) / freedom.sum(axis=0).clip(1)
-    return np.maximum((squares + pull * target) / (freedom + pull), 1e-8)
+    prior = level[:, None] * (squares / level[:, None]).sum(axis=0) / freedom.sum(axis=0).clip(1)
+    return np.maximum((squares + WEIGHTS_PRIOR_DF * prior) / (freedom + WEIGHTS_PRIOR_DF), 1e-8)
 
 
 def _cut(table: np.ndarray, design: np.ndarray, missing: np.ndarray | None) -> list[Block]:
+    """One study's blocks. Complete rows share one posterior covariance, so they are kept apart
+    unless they are too few to repay a copy of the table."""
     if missing is None or not missing.any():
         return _complete_blocks(table, design)
     has_gap = missing.any(axis=1)

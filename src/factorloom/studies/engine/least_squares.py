@@ -6,7 +6,6 @@ studies x design columns x features: each study has its own mean, and all have t
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -79,6 +78,14 @@ class Regression:
             scatters.append(gram[1:, 1:] - centre[:, None] * gram[0, 1:])
         return cls(np.array(counts), centres, scatters)
 
+    def take(self, features: np.ndarray) -> "Regression":
+        """For some of the features."""
+        centres, scatters = (
+            [x if x.shape[-1] == 1 else x.take(features, axis=-1) for x in by_study]
+            for by_study in (self.centres, self.scatters)
+        )
+        return Regression(self.counts.take(features, axis=1), centres, scatters)
+
     def inverses(
         self, weights: np.ndarray, ridge: float = RIDGE
     ) -> Iterator[tuple[np.ndarray | slice, np.ndarray]]:
@@ -96,10 +103,9 @@ class Regression:
                 groups, rest = [(rest[alike], usual)], rest[~alike]
         groups += [(rest[part], rest[part]) for part in row_chunks(len(rest), width**2)]
         for features, shown in groups:
-            total: Any = sum(
-                (scatter if scatter.shape[2] == 1 else scatter[:, :, shown]) * weight
-                for scatter, weight in zip(self.scatters, weights[:, shown], strict=True)
-            )
+            total = np.zeros((width, width, len(shown)))
+            for scatter, weight in zip(self.scatters, weights[:, shown], strict=True):
+                total += (scatter if scatter.shape[2] == 1 else scatter[:, :, shown]) * weight
             total += ridge * np.eye(width)[:, :, None]
             if len(shown) > width**2:
                 inverse = invert_each(total[np.tri(width, dtype=bool)], width)[1].T
@@ -116,19 +122,24 @@ class Regression:
     ) -> np.ndarray:
         """Coefficients, from each study's design' x residual and each study's weights.
 
-        The ridge pulls `current` plus the effects found towards zero.
+        The ridge shrinks `current` plus the effects found towards zero.
         """
         coefficients = np.zeros_like(products)
         coefficients[:, 0] = products[:, 0] / np.maximum(self.counts, 1)
         if products.shape[1] > 1:
-            target: Any = -ridge * current + sum(
-                weight * (product[1:] - centre * product[0])
-                for weight, product, centre in zip(weights, products, self.centres, strict=True)
+            # (9)  With the means eliminated, effects = (sum w scatter)^-1 sum w (v - centre)' r.
+            linear = sum(
+                (
+                    weight * (product[1:] - centre * product[0])
+                    for weight, product, centre in zip(weights, products, self.centres, strict=True)
+                ),
+                start=np.zeros_like(products[0, 1:]),
             )
+            linear -= ridge * current
             effects = np.empty_like(products[0, 1:])
             for features, inverse in self.inverses(weights, ridge):
                 matrix = inverse[0] if len(inverse) == 1 else inverse.T
-                effects[:, features] = times(matrix, target[:, features])
+                effects[:, features] = times(matrix, linear[:, features])
             for study, centre in zip(coefficients, self.centres, strict=True):
                 study[0] -= (centre * effects).sum(axis=0)
                 study[1:] = effects

@@ -1,250 +1,331 @@
-"""The variational fit, which integrates over the loadings.
+"""Variational EM, which integrates over the loadings: its M-steps and its ELBO.
 
-Study s gives u = phi + delta the likelihood exp(B_s u - A_s u^2 / 2). With c_s = 1 / (1 + A_s d),
-integrating over delta leaves phi the likelihood of A = sum c_s A_s and B = sum c_s B_s, and
-
-    u | phi ~ N(c_s (phi + d B_s), c_s d).
-
-The model follows Roy, Lavine, Herring and Dunson (2021), perturbed factor analysis.
+The approximate posterior q is independent between the factors and each loading. Perturbations
+follow Roy, Lavine, Herring and Dunson (2021), and are integrated over together with their loading.
 """
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from scipy.special import gammaln
 
-from factorloom.studies.engine import data as noise_prior
+from factorloom.studies.engine import priors
 from factorloom.studies.engine.data import MOST_FOR_OWN_WEIGHTS, Data
-from factorloom.studies.engine.expectation import Sums
-from factorloom.studies.engine.inference import ColumnUpdate, Inference, Pass, curvature, sweep
-from factorloom.studies.engine.priors import LoadingPosterior
-from factorloom.studies.engine.state import MOST_DEPARTURE, Columns, State, rescaled
-from factorloom.studies.engine.working import WorkingValues
+from factorloom.studies.engine.e_step import SufficientStats, WorkingResponse
+from factorloom.studies.engine.em import (
+    EM,
+    ColumnUpdate,
+    EMStep,
+    coordinate_ascent,
+    loading_precision,
+)
+from factorloom.studies.engine.state import FEWEST_FOR_STRENGTH, MOST_PERTURBATION, Columns, State
 
-# A departure under this share of the mean squared loading changes no conclusion.
-LEAST_DEPARTURE = 0.02
-
-
-class DeparturePosterior:
-    """The posterior of the columns' departures. Arrays are such columns x studies x features."""
-
-    def __init__(self, columns: Columns, sums: list[Sums], tau: np.ndarray) -> None:
-        self.columns, self.sums, self.tau = columns, sums, tau
-        self.places = places = columns.departing
-        self.d = columns.departure[places]
-        self.grams = np.array([part.moments_seen[np.ix_(places, places)] for part in sums])
-        self.precision = np.einsum("skk,sj->ksj", self.grams, tau)
-        self.c = 1 / (1 + self.precision * self.d[:, None, None])
-        self.precision *= self.c  # c_s A_s
-        self.target = np.empty_like(self.c)  # c_s B_s
-
-    def sweep(self, loadings: np.ndarray, update: ColumnUpdate) -> None:
-        """Update these columns in `loadings`, in sequence and given the others."""
-        columns, places, n = self.columns, self.places, self.columns.n_shared
-        local = loadings[places] + columns.departures[:, 0].swapaxes(0, 1).copy()
-        loadings[places] = 0
-        for study, (part, own) in enumerate(zip(self.sums, columns.own_spans, strict=True)):
-            gram = part.moments_seen[places]
-            others = gram[:, :n] @ loadings[:n] + gram[:, n:] @ loadings[own]
-            self.target[:, study] = part.cross[places] - others
-        for k, (target, c) in enumerate(zip(self.target, self.c, strict=True)):
-            local[:, k] = 0
-            target -= (self.grams[:, k, None] @ local)[:, 0]
-            target *= self.tau * c
-            loadings[places[k]] = update(places[k], target.sum(axis=0))
-            local[:, k] = c * loadings[places[k]] + self.d[k] * target
-
-    def finish(self, columns: Columns, overhead: float) -> Columns:
-        """`columns`, whose phi is up to date, with their departures, their cost, and the next d."""
-        departures, cost = np.empty_like(columns.departures), columns.cost.copy()
-        following = np.zeros(len(columns))
-        for k, (place, d) in enumerate(zip(self.places, self.d, strict=True)):
-            precision, c = self.precision[k], self.c[k]
-            mean, variance = columns.loadings[place], columns.variances[place]
-            slope = self.target[k] - precision * mean
-            departures[k] = d * slope, (c * c - 1) * variance + d * c
-            following[place], excess = _next_variance(slope, precision, mean, variance, d, overhead)
-            if following[place]:
-                logs = np.log(c, dtype=np.float32).sum(dtype=float)
-                cost[place] += (d * excess - logs) / 2 + overhead
-        return replace(columns, cost=cost, departures=departures).with_departure(following)
+# At this ratio of d to the mean of phi^2, two studies' loadings still correlate 0.98.
+LEAST_PERTURBATION = 0.02
+# A new nu restarts EM, so it is taken only if it moves the prior's weight, nu / (nu + n), this far.
+LEAST_SHRINKAGE_CHANGE = 0.1
+# A nu so large that a study's noise is the prior's scale.
+POOLING_DF = 1e6
 
 
-def needed_departure(
-    columns: Columns, sums: list[Sums], tau: np.ndarray, overhead: float
-) -> np.ndarray:
-    """Each column's d, after a score test of those that have none. `sums` are these columns'."""
-    n, departure = columns.n_shared, columns.departure.copy()
-    slopes = np.empty((n, *tau.shape))
-    for study, part in enumerate(sums):
-        slopes[:, study] = part.cross[:n] - part.moments[:n] @ columns.in_study(study)[0]
-    powers = np.array([part.moments.diagonal()[:n] for part in sums]).T
-    for k in np.flatnonzero(departure[:n] == 0):
-        a = columns.strengths[k, :, None]
-        slope, precision = slopes[k] * (a * tau), a * a * powers[k, :, None] * tau
-        mean, variance = columns.loadings[k], columns.variances[k]
-        departure[k], _ = _next_variance(slope, precision, mean, variance, 0, overhead)
-    return departure
-
-
-def _next_variance(
-    slope: np.ndarray,
-    precision: np.ndarray,
-    mean: np.ndarray,
-    variance: np.ndarray,
-    d: float,
-    overhead: float,
-) -> tuple[float, float]:
-    """One column's next d by Fisher scoring, or zero; and twice the log evidence's derivative in d.
-
-    `slope` is E delta / d, and `precision` is c_s A_s. The derivative is E (delta / d)^2 - 1 / d.
-    """
-    doubt = precision * variance
-    taken = np.einsum("sj,sj->j", precision, doubt)
-    excess = np.vdot(slope, slope) + taken.sum() - precision.sum()
-    # phi takes up part of what the studies could say of d.
-    total = np.vdot(precision, precision)
-    spared = 2 * np.vdot(precision * precision, doubt) - taken @ taken
-    information = max(total - spared, total / 4, 1e-12) / 2
-    found, power = d + excess / 2 / information, (mean @ mean + variance.sum()) / len(mean)
-    # Departures need four times the evidence to start that they need to stay.
-    bar = 0.5 if d else 2
-    is_needed = (
-        found > bar * LEAST_DEPARTURE * power and found**2 * information > 2 * bar * overhead
-    )
-    return min(found, MOST_DEPARTURE * power) * is_needed, excess
-
-
-class Variational(Inference):
-    """Loadings integrated over, under a point-mass spike. The objective is the evidence bound."""
+class Variational(EM):
+    """The spike is a point mass, zeta and l1 are learned, and the objective is the ELBO."""
 
     def __init__(
-        self,
-        table: Data | WorkingValues,
-        prior: str,
-        has_strengths: bool = True,
+        self, table: Data | WorkingResponse, prior: str, has_strengths: bool = True
     ) -> None:
-        data, working = (table, None) if isinstance(table, Data) else (table.data, table)
+        data = table if isinstance(table, Data) else table.data
         super().__init__(data, data.free_sizes, data.freedom)
-        self.prior, self.is_sparse, self.working = prior, prior != "flat", working
+        self.response = None if isinstance(table, Data) else table
+        self.prior, self.is_sparse = prior, prior != "flat"
         self.has_strengths = has_strengths and int(np.count_nonzero(self.sizes)) > 1
-        self._set_pull(noise_prior.USUAL_PULL)
-        self.has_adapted, self.first_coefficients = False, data.coefficients
-        # A column's zeta and l1 are fitted to the data, which has to be paid for.
-        self.overhead = (np.log(data.views.sizes) + 1).sum()
+        self.set_prior_df(priors.DEFAULT_PRIOR_DF)
+        self.has_estimated_df = False
+        self.first_coefficients = data.coefficients
+        # As in BIC, fitting a column's zeta and l1 to p loadings costs about log p in each view.
+        self.hyperparameter_penalty = (np.log(data.views.sizes) + 1).sum()
 
-    def _set_pull(self, pull: float) -> None:
-        self.pull = pull
-        self.pulls = np.where(self.data.tiny, 1e6, pull)[:, None]
-
-    def adapt(self, done: Pass) -> State | None:
-        state, columns = None, done.following.columns
-        pull = noise_prior.estimate_pull(done.residual_squares * self.data.coverage, self.freedom)
-        before, size = self.pull, np.median(self.sizes)
-        is_first, self.has_adapted = not self.has_adapted, True
-        if is_first or abs(pull / (pull + size) - before / (before + size)) >= 0.1:
-            self._set_pull(pull)
-            state = self.update_noise(done.following, done.residual_squares)
-        if self.has_strengths and not is_first:
-            tau = self.data.measured / done.state.noise
-            needed = needed_departure(done.state.columns, done.sums, tau, self.overhead)
-            if (is_new := (needed > 0) & (done.state.columns.departure == 0)).any():
-                departing = columns.with_departure(np.where(is_new, needed, columns.departure))
-                state = (state or done.following).with_columns(departing)
-        return state
-
-    def refresh(self, done: Pass) -> State | None:
-        state, before = done.following, self.data.coverage
-        if self.working is None or not self.working.refresh(state, partial(self.posterior, state)):
-            return None
-        self.data, self.freedom = self.working.data, self.working.data.freedom
-        ratio = before / self.data.coverage
-        return replace(state, noise=state.noise * ratio, noise_target=state.noise_target * ratio)
-
-    def log_prior(self, state: State) -> float:
-        ratio = state.noise_target / state.noise
-        return (self.pulls * (np.log(ratio) - ratio + 1)).sum() / 2 - state.columns.cost.sum()
-
-    def update_columns(
-        self, columns: Columns, sums: list[Sums], tau: np.ndarray
-    ) -> tuple[Columns, np.ndarray]:
-        views, non_local = self.data.views, self.prior == "nonlocal"
-        precision, local = curvature(columns, sums, tau), None
-        if len(columns.departing):
-            local = DeparturePosterior(columns, sums, tau)
-            precision[columns.departing] = local.precision.sum(axis=1)
-        before = columns.rate if self.is_sparse else np.ones_like(columns.rate)
-        posterior = LoadingPosterior(
-            precision, views.spread(columns.slab), views.spread(before), non_local
-        )
-        loadings = sweep(columns, sums, tau, posterior.update)
-        if local:
-            local.sweep(loadings, posterior.update)
-        second, inclusion = posterior.second_moments(), posterior.inclusion
-        # The divergence of q from the prior is its expected log-likelihood less the log evidence.
-        cost = np.vecdot(posterior.target, loadings) - np.vecdot(precision, second) / 2
-        cost += self.overhead - posterior.log_evidence()
-
-        # Then zeta and l1 move to their best values, and the divergence falls.
-        included, rate, size = views.sum(inclusion) + 1e-300, before, views.sizes
-        shape, power = (3 if non_local else 1) * included, views.sum(second)
-        slab = np.maximum(power / shape, 1e-8)
-        change = (shape * np.log(slab / columns.slab) + power * (1 / slab - 1 / columns.slab)) / 2
-        if self.is_sparse:
-            rate = (included / size).clip(0.5 / size, 1 - 0.5 / size)
-            change -= included * np.log(rate / before)
-            change -= (size - included) * np.log((1 - rate) / (1 - before))
-        cost += change.sum(axis=1)
-        second -= loadings**2
-        variances = np.maximum(second, 0, out=second)
-        updated = replace(
-            columns, loadings=loadings, variances=variances, inclusion=inclusion, rate=rate,
-            slab=slab, cost=cost,
-        )  # fmt: skip
-        return local.finish(updated, self.overhead) if local else updated, precision
-
-    def update_noise(self, state: State, squares: np.ndarray) -> State:
-        data = self.data
-        target = noise_prior.refit_target(
-            squares * data.coverage, self.freedom, state.noise_target * data.coverage,
-            self.pulls, data.tiny,
-        ) / data.coverage  # fmt: skip
-        noise = (squares + self.pulls * target) / (self.freedom + self.pulls)
-        return replace(state, noise=np.maximum(noise, data.least_noise), noise_target=target)
+    def set_prior_df(self, prior_df: float) -> None:
+        self.prior_df = prior_df
+        self.study_prior_df = np.where(self.data.tiny, POOLING_DF, prior_df)[:, None]
 
     def start(self) -> State:
         state = super().start()
-        return replace(state, noise_target=state.noise_target / self.data.coverage)
+        return replace(state, noise_prior_scale=state.noise_prior_scale / self.data.coverage)
 
-    def expand(self, columns: Columns, moments: list[np.ndarray]) -> Columns:
-        return rescaled(columns, moments, self.sizes, self.has_strengths)
+    def log_prior(self, state: State) -> float:
+        # (19)  ELBO = (6) with log prior = sum nu (log(t tau) - t tau + 1) / 2 - sum_k penalty_k
+        ratio = state.noise_prior_scale / state.noise
+        of_noise = (self.study_prior_df * (np.log(ratio) - ratio + 1)).sum() / 2
+        return of_noise - state.columns.penalty.sum()
 
-    def regression_step(self, products: np.ndarray, state: State) -> np.ndarray:
+    def m_step_loadings(
+        self, columns: Columns, stats: list[SufficientStats], tau: np.ndarray
+    ) -> tuple[Columns, np.ndarray]:
+        views = self.data.views
+        precision = loading_precision(columns, stats, tau)
+        perturbations = None
+        if len(columns.perturbed):
+            perturbations = _PerturbationPosterior(columns, stats, tau)
+            precision[columns.perturbed] = perturbations.precision.sum(axis=1)
+        if not self.is_sparse:
+            columns = replace(columns, rate=np.ones_like(columns.rate))
+
+        # (14), (15)  q of each loading, given the others
+        slab, rate = views.by_feature(columns.slab), views.by_feature(columns.rate)
+        q = priors.LoadingPosterior(precision, slab, rate, self.prior == "nonlocal")
+        loadings = coordinate_ascent(columns, stats, tau, q.update)
+        if perturbations:
+            perturbations.coordinate_ascent(loadings, q.update)
+        second = q.second_moments()
+
+        # (16)  KL(q || prior) = sum_j B E phi - A E phi^2 / 2 - log(1 - zeta + zeta BF)
+        penalty = np.vecdot(q.linear, loadings) - np.vecdot(precision, second) / 2
+        penalty += self.hyperparameter_penalty - q.log_evidence()
+        rate, slab, change = self._m_step_slab(columns, q.inclusion, second)
+
+        second -= loadings**2
+        columns = replace(
+            columns,
+            loadings=loadings,
+            variances=np.maximum(second, 0, out=second),
+            inclusion=q.inclusion,
+            rate=rate,
+            slab=slab,
+            penalty=penalty + change,
+        )
+        if perturbations:
+            columns = perturbations.update(columns, self.hyperparameter_penalty)
+        return columns, precision
+
+    def _m_step_slab(
+        self, columns: Columns, inclusion: np.ndarray, second_moments: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The new zeta and l1, columns x views, and the change that they make to each KL."""
+        views = self.data.views
+        included, squares = views.sum(inclusion) + 1e-300, views.sum(second_moments)
+        # (17)  l1 = sum E phi^2 / sum g, and a third of that if non-local
+        shape = (3 if self.prior == "nonlocal" else 1) * included
+        slab = np.maximum(squares / shape, 1e-8)
+        change = (shape * np.log(slab / columns.slab) + squares * (1 / slab - 1 / columns.slab)) / 2
+        rate = columns.rate
+        if self.is_sparse:
+            # (17)  zeta = sum g / p, kept half a loading from 0 and from 1
+            rate = (included / views.sizes).clip(0.5 / views.sizes, 1 - 0.5 / views.sizes)
+            change -= included * np.log(rate / columns.rate)
+            change -= (views.sizes - included) * np.log((1 - rate) / (1 - columns.rate))
+        return rate, slab, change.sum(axis=1)
+
+    def m_step_noise(self, state: State, squares: np.ndarray) -> State:
+        data, prior_df = self.data, self.study_prior_df
+        # The levels are those of the table's noise, which is c times the working response's.
+        c = data.coverage
+        scale = state.noise_prior_scale * c
+        scale = priors.update_prior_scale(squares * c, self.freedom, scale, prior_df, data.tiny) / c
+        # (18)  1 / tau = (R + nu t) / (n + nu)
+        noise = (squares + prior_df * scale) / (self.freedom + prior_df)
+        return replace(state, noise=np.maximum(noise, data.least_noise), noise_prior_scale=scale)
+
+    def solve_regression(
+        self, products: np.ndarray, noise: np.ndarray, effects: np.ndarray
+    ) -> np.ndarray:
         """With many covariates, a shorter step under weights that all features share."""
         if products.shape[1] <= MOST_FOR_OWN_WEIGHTS:
-            return super().regression_step(products, state)
-        tau = self.data.measured / state.noise
-        level = 1 / np.median(state.noise, axis=1, keepdims=True)
+            return super().solve_regression(products, noise, effects)
+        tau = self.data.measured / noise
+        level = 1 / np.median(noise, axis=1, keepdims=True)
         ratio = tau / level / (tau / level).max(axis=0)
         return self.data.regression.solve(products * ratio[:, None], np.ones_like(tau) * level)
 
-    def reported_changes(self, done: Pass) -> np.ndarray:
-        """It reports weighted least squares, which only other working values change."""
+    def expand(self, columns: Columns, moments: list[np.ndarray]) -> Columns:
+        """The same fit to the data, with factors of unit variance and any new strengths."""
+        n, active = columns.n_shared, columns.strengths > 0
+        # (10)  M_s = a_s^2 G_s,kk,  phi <- phi sqrt(sum M / sum n)
+        squares = np.zeros_like(columns.strengths)
+        for study, moment in enumerate(moments):
+            squares[columns.of_study(study), study] = moment.diagonal()
+        squares *= columns.strengths**2
+        variance = (squares.sum(axis=1) + 1e-9) / (active @ self.sizes + 1e-9)
+        strengths, penalty = active.astype(float), columns.penalty.copy()
+        if self.has_strengths:
+            ratio = squares[:n] / self.sizes.clip(1) / variance[:n, None]
+            strengths[:n], charged = _m_step_strengths(ratio, active[:n], self.sizes)
+            penalty[:n] += charged
+        root = np.sqrt(variance)
+        growth = np.column_stack([root, variance])[columns.perturbed, :, None, None]
+        return replace(
+            columns,
+            strengths=strengths,
+            loadings=columns.loadings * root[:, None],
+            variances=columns.variances * variance[:, None],
+            slab=columns.slab * variance[:, None],
+            perturbation_variance=columns.perturbation_variance * variance,
+            perturbations=columns.perturbations * growth,
+            penalty=penalty,
+        )
+
+    def update_hyperparameters(self, step: EMStep) -> State | None:
+        """Estimate nu and, except on the first call, test for new perturbations."""
+        state = None
+        is_first, self.has_estimated_df = not self.has_estimated_df, True
+        new = priors.estimate_prior_df(step.residual_squares * self.data.coverage, self.freedom)
+        old, n = self.prior_df, np.median(self.sizes)
+        if is_first or abs(new / (new + n) - old / (old + n)) >= LEAST_SHRINKAGE_CHANGE:
+            self.set_prior_df(new)
+            state = self.m_step_noise(step.next_state, step.residual_squares)
+        if self.has_strengths and not is_first:
+            found = self._score_test_perturbations(step)
+            if found.any():
+                columns = step.next_state.columns
+                variance = np.where(found > 0, found, columns.perturbation_variance)
+                columns = columns.with_perturbation_variance(variance)
+                state = (state or step.next_state).with_columns(columns)
+        return state
+
+    def _score_test_perturbations(self, step: EMStep) -> np.ndarray:
+        """A first d for each shared column that has none and needs one. Zero for the others."""
+        columns, tau = step.state.columns, self.data.measured / step.state.noise
+        n, found = columns.n_shared, np.zeros(len(columns))
+        gradients = np.empty((n, *tau.shape))
+        for study, part in enumerate(step.stats):
+            gradients[:, study] = part.cross[:n] - part.moments[:n] @ columns.in_study(study)[0]
+        squares = np.array([moment.diagonal()[:n] for moment in step.moments]).T
+        for k in np.flatnonzero(columns.perturbation_variance[:n] == 0).tolist():
+            a = columns.strengths[k, :, None]
+            gradient, precision = gradients[k] * (a * tau), a * a * squares[k, :, None] * tau
+            found[k], _ = _scoring_step(
+                columns, k, gradient, precision, self.hyperparameter_penalty
+            )
+        return found
+
+    def refresh_response(self, step: EMStep) -> State | None:
+        state, before, response = step.next_state, self.data.coverage, self.response
+        if response is None or not response.refresh(state, partial(self.posterior, state)):
+            return None
+        self.data, self.freedom = response.data, response.data.freedom
+        ratio = before / self.data.coverage
+        scale = state.noise_prior_scale * ratio
+        return replace(state, noise=state.noise * ratio, noise_prior_scale=scale)
+
+    def reported_changes(self, step: EMStep) -> np.ndarray:
+        """It reports weighted least squares, which only a refreshed response changes."""
         return self.data.coefficients - self.first_coefficients
 
-    def reported_variances(self, done: Pass) -> np.ndarray:
-        return done.state.columns.variances.copy()
+    def reported_variances(self, step: EMStep) -> np.ndarray:
+        return step.state.columns.variances.copy()
 
-    def reported_noise(self, done: Pass) -> np.ndarray:
-        """The variance that a new sample shows: the noise, and the doubt about the parameters."""
-        data, columns = self.data, done.state.columns
+    def reported_noise(self, step: EMStep) -> np.ndarray:
+        """The predictive variance: the noise, and the uncertainty of the parameters."""
+        # (20)  (nu' / (nu' - 2) / tau + sum_k Var L_k / (1 - m / n)) (1 + h / n)
+        data, columns = self.data, step.state.columns
         freedom = data.freedom * data.coverage
-        known = np.minimum(freedom + self.pulls, freedom.sum(axis=0)).clip(4)
-        noise = done.state.noise * data.coverage * known / (known - 2)
-        # New samples' factors are not the training ones, which costs more as loadings use up the
-        # degrees of freedom, as in generalised cross-validation.
+        posterior_df = np.minimum(freedom + self.study_prior_df, freedom.sum(axis=0)).clip(4)
+        noise = step.state.noise * data.coverage * posterior_df / (posterior_df - 2)
+        # The loadings use up m degrees of freedom, and so predict new samples less well than the
+        # training ones, as in generalised cross-validation.
         for study, row in enumerate(noise):
             variances = columns.in_study(study)[1]
-            used = done.sums[study].moments.diagonal() @ variances / done.state.noise[study]
+            used = step.stats[study].moments.diagonal() @ variances / step.state.noise[study]
             row += variances.sum(axis=0) / (1 - used / freedom[study].clip(1)).clip(0.25)
         return noise * (1 + data.leverage / (data.counts * data.coverage).clip(1))
+
+
+def _m_step_strengths(
+    ratio: np.ndarray, active: np.ndarray, sizes: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The shared columns' strengths, and their penalties.
+
+    `ratio` is columns x studies: a factor's variance in each study over that in all.
+    """
+    ratio = np.where(active & (sizes >= FEWEST_FOR_STRENGTH), ratio.clip(1e-8), 1)
+    # (27)  a_s = sqrt(r_s) if sum n_s (r_s - 1 - log r_s) / 2 > sum log(n_s) / 2 + 2, or else 1
+    bic = active @ np.log(sizes.clip(1)) / 2 + 2
+    is_free = (ratio - 1 - np.log(ratio)) @ sizes / 2 > bic
+    strengths = active * np.where(is_free[:, None], np.sqrt(ratio), 1)
+    # Naming m active studies of S costs log S + log C(S, m).
+    m, n_studies = active.sum(axis=1), len(sizes)
+    subsets = gammaln(n_studies + 1) - gammaln(m + 1) - gammaln(n_studies - m + 1)
+    return strengths, (m < n_studies) * (np.log(n_studies) + subsets) + is_free * bic
+
+
+class _PerturbationPosterior:
+    """q of the perturbed columns. Arrays are such columns x studies x features.
+
+    Study s gives u = phi + delta the likelihood exp(B_s u - A_s u^2 / 2). Integrating over delta,
+
+    (25)  c_s = 1 / (1 + A_s d),  A = sum c_s A_s,  B = sum c_s B_s,
+          u | phi ~ N(c_s (phi + d B_s), c_s d).
+    """
+
+    def __init__(self, columns: Columns, stats: list[SufficientStats], tau: np.ndarray) -> None:
+        self.columns, self.stats, self.tau = columns, stats, tau
+        places = columns.perturbed
+        self.d = columns.perturbation_variance[places]
+        self.grams = np.array([part.moments_seen[np.ix_(places, places)] for part in stats])
+        self.precision = np.einsum("skk,sj->ksj", self.grams, tau)
+        self.c = 1 / (1 + self.precision * self.d[:, None, None])
+        self.precision *= self.c  # c_s A_s
+        self.linear = np.empty_like(self.c)  # c_s B_s
+
+    def coordinate_ascent(self, loadings: np.ndarray, update: ColumnUpdate) -> None:
+        """Update these columns' phi in `loadings`, in sequence and given the other columns."""
+        columns, places, n = self.columns, self.columns.perturbed, self.columns.n_shared
+        u = loadings[places] + columns.perturbations[:, 0].swapaxes(0, 1).copy()
+        loadings[places] = 0
+        for study, (part, own) in enumerate(zip(self.stats, columns.own_spans, strict=True)):
+            gram = part.moments_seen[places]
+            others = gram[:, :n] @ loadings[:n] + gram[:, n:] @ loadings[own]
+            self.linear[:, study] = part.cross[places] - others
+        for k, (linear, c) in enumerate(zip(self.linear, self.c, strict=True)):
+            u[:, k] = 0
+            linear -= (self.grams[:, k, None] @ u)[:, 0]
+            linear *= self.tau * c
+            loadings[places[k]] = update(places[k], linear.sum(axis=0))
+            u[:, k] = c * loadings[places[k]] + self.d[k] * linear
+
+    def update(self, columns: Columns, penalty_for_d: float) -> Columns:
+        """`columns`, whose phi is up to date, with delta, its penalty, and the next d."""
+        perturbations, penalty = np.empty_like(columns.perturbations), columns.penalty.copy()
+        next_d = np.zeros(len(columns))
+        for k, (place, d) in enumerate(zip(columns.perturbed, self.d, strict=True)):
+            precision, c = self.precision[k], self.c[k]
+            # (25)  E delta = d c (B_s - A_s E phi),  Var u = c^2 Var phi + c d
+            gradient = self.linear[k] - precision * columns.loadings[place]
+            perturbations[k] = d * gradient, (c * c - 1) * columns.variances[place] + d * c
+            next_d[place], score = _scoring_step(columns, place, gradient, precision, penalty_for_d)
+            if next_d[place]:
+                # KL(q(delta | phi) || prior) = d score - sum log(c) / 2
+                logs = np.log(c, dtype=np.float32).sum(dtype=float)
+                penalty[place] += d * score - logs / 2 + penalty_for_d
+        columns = replace(columns, penalty=penalty, perturbations=perturbations)
+        return columns.with_perturbation_variance(next_d)
+
+
+def _scoring_step(
+    columns: Columns, k: int, gradient: np.ndarray, precision: np.ndarray, penalty_for_d: float
+) -> tuple[float, float]:
+    """Column k's next d by Fisher scoring, or zero if it needs none; and the score of its d.
+
+    `gradient` is E delta / d, and `precision` is c_s A_s, both studies x features.
+    """
+    mean, variance, d = columns.loadings[k], columns.variances[k], columns.perturbation_variance[k]
+    # (26)  With P = diag(c A) - (c A) (c A)' Var phi for each feature, the score is
+    #       sum (|E delta / d|^2 - tr P) / 2, and the information sum tr(P^2) / 2.
+    weighted = precision * variance
+    through_phi = np.einsum("sj,sj->j", precision, weighted)
+    score = (np.vdot(gradient, gradient) + through_phi.sum() - precision.sum()) / 2
+    given_phi = np.vdot(precision, precision)
+    lost = 2 * np.vdot(precision * precision, weighted) - through_phi @ through_phi
+    information = max(given_phi - lost, given_phi / 4, 1e-12) / 2
+    found = d + score / information
+
+    # The gain in the ELBO is about d^2 information / 2. A perturbation needs four times as much
+    # to start as to stay, so that it does not come and go.
+    mean_square = (mean @ mean + variance.sum()) / len(mean)
+    margin = 0.5 if d else 2
+    is_large = found > margin * LEAST_PERTURBATION * mean_square
+    if not (is_large and found**2 * information / 2 > margin * penalty_for_d):
+        return 0.0, score
+    return min(found, MOST_PERTURBATION * mean_square), score
