@@ -1,17 +1,22 @@
 """FactorRegression's accuracy, over many fresh simulations and on the public tables.
 
-python benchmarks/studies_accuracy.py [--seeds N] [simulated] [public]
+python benchmarks/studies_accuracy.py [--seeds N] [simulated] [public] [moves]
 """
 
 import argparse
 import sys
+from collections import Counter
+from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
 from measure import public_data
 from sklearn.decomposition import FactorAnalysis
+from studies_omics import read, subsets_are_right
 
 from factorloom import FactorRegression
+from factorloom.studies.engine.search import RankSearch
 from factorloom.studies.simulate import covariance_error, simulate_studies
 
 WEAK = {"loading_range": (0.25, 0.35)}
@@ -30,6 +35,17 @@ SHAPES = {
     "30 studies": {"n_samples": [40] * 30, "n_features": 100},
     "30% missing": {"n_features": 100, "missing": 0.3},
 }  # fmt: skip
+# Further shapes, on which the start is often wrong and the search has to mend it.
+HARD_SHAPES = {
+    "12 features": {"n_samples": (1000, 1000), "n_features": 12, "n_factors": 2, "density": 0.6},
+    "small studies": {"n_samples": (15, 15), "n_features": 500, "n_factors": 1, "n_specific": 2},
+    "little noise": {"n_features": 60, "noise_range": (0.001, 0.01), "n_specific": 2},
+}
+
+
+def has_true_ranks(model, data):
+    specific = {study: own.shape[1] for study, own in data.specific_loadings.items()}
+    return model.n_factors_ == data.loadings.shape[1] and model.n_specific_ == specific
 
 
 def simulated(n_seeds):
@@ -40,10 +56,7 @@ def simulated(n_seeds):
         for seed in range(1000, 1000 + n_seeds):
             data = simulate_studies(**shape, random_state=seed)
             model = FactorRegression().fit(data.X, study=data.study, covariates=data.covariates)
-            specific = {study: own.shape[1] for study, own in data.specific_loadings.items()}
-            right.append(
-                model.n_factors_ == data.loadings.shape[1] and model.n_specific_ == specific
-            )
+            right.append(has_true_ranks(model, data))
             effects, truth = model.covariate_effects_, data.coef.to_numpy().T.ravel()
             covered.append((abs(effects.effect - truth) < 1.96 * effects.standard_error).mean())
             found = effects.q_value < 0.05
@@ -101,6 +114,79 @@ def public():
     print(f"nhanes_nutrients, held out: {ours:.2f} a sample, FactorAnalysis {theirs:.2f}")
 
 
+def recovery(shape, seed, **settings):
+    data = simulate_studies(**shape, random_state=seed)
+    model = FactorRegression(**settings).fit(data.X, study=data.study, covariates=data.covariates)
+    error = data.loading_error(model.loadings_) if data.loadings.size else 0
+    return {"ranks right": has_true_ranks(model, data), "loading error": error}
+
+
+def subset_recovery(seed, dense):
+    return {"ranks right": subsets_are_right(seed, 60, 200, dense)}
+
+
+def too_few_factors(seed):
+    """Two factors for a table of five, whose likelihood has several maxima."""
+    X = simulate_studies([300], 20, 5, 0, 0, density=0.4, random_state=seed).X
+    return {"maximum log-likelihood": FactorRegression(2, inference="ml").fit(X).log_likelihood_}
+
+
+def held_out(X, study):
+    train = np.arange(len(X)) % 5 != 2
+    model = FactorRegression().fit(X[train], study=study[train])
+    return {
+        "ELBO": model.objective_trace_[-1],
+        "held-out log-likelihood": model.score(X[~train], study=study[~train]),
+    }
+
+
+def move_cases(n_seeds):
+    for seed in range(1000, 1000 + n_seeds):
+        for shape in (SHAPES | HARD_SHAPES).values():
+            yield partial(recovery, shape, seed)
+        yield partial(recovery, HARD_SHAPES["12 features"], seed, inference="ml")
+        yield from (partial(subset_recovery, seed, dense) for dense in (False, True))
+        yield partial(too_few_factors, seed)
+    for name, study, n_features in (
+        ("bladder", "batch", 1_114),
+        ("ovarian_immune", "study", 63),
+        ("ovarian_survival_4studies", "study", 128),
+    ):
+        rows = table(name)
+        yield partial(held_out, rows.iloc[:, -n_features:], rows[study])
+    X, sheet = read("stemcells")
+    yield partial(held_out, X, sheet["study"])
+
+
+def run_counting(case, without=None):
+    """A case's measures, and how often each move but one led to a trial and was kept."""
+    tried, kept = Counter(), Counter()
+
+    class Counting(RankSearch):
+        def _first_better(self, fit, move, slack=1.0):
+            name, n_steps = move.__name__, self.em.n_steps
+            better = None if name == without else super()._first_better(fit, move, slack)
+            tried[name] += self.em.n_steps > n_steps
+            kept[name] += better is not None
+            return better
+
+    with patch("factorloom.studies.engine.solve.RankSearch", Counting):
+        return pd.Series(case(), dtype=float), +tried, +kept
+
+
+def moves(n_seeds):
+    """Each case is fitted again without each move that it kept."""
+    tried, kept, changes = Counter(), Counter(), []
+    for case in move_cases(n_seeds):
+        measures, tried_here, kept_here = run_counting(case)
+        tried += tried_here
+        kept += kept_here
+        changes += [(run_counting(case, move)[0] - measures).rename(move) for move in kept_here]
+    counts = pd.DataFrame({"tried": tried, "kept": kept})
+    print("The search's moves, and the total change in each measure without them")
+    print(counts.join(pd.DataFrame(changes).groupby(level=0).sum()).fillna(0).round(2).to_string())
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["simulated", "public"])
@@ -109,4 +195,6 @@ if __name__ == "__main__":
     met = "simulated" not in arguments.parts or simulated(arguments.seeds)
     if "public" in arguments.parts:
         public()
+    if "moves" in arguments.parts:
+        moves(arguments.seeds)
     sys.exit(not met)

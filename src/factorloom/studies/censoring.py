@@ -56,8 +56,7 @@ def limits_of_gaps(values: np.ndarray) -> np.ndarray | None:
     seen = shares < 1
     if not seen.any() or shares[seen].mean() < LEAST_GAPS:
         return None
-    middles = np.nanmedian(values[:, seen], axis=0)
-    if not _go_together(-shares[seen], middles, GAPS_WITH_LEVEL):
+    if not _go_together(-shares[seen], _medians(values)[seen], GAPS_WITH_LEVEL):
         return None
     limits = least - np.abs(least) * (1 - JUST_UNDER)
     return np.fmin(limits, np.median(limits[seen & (shares > 0)]))
@@ -78,6 +77,14 @@ def censored_moments(
         # Far into the tail, h + b is lost to rounding.
         information = np.where(b < -1e3, 1 - 1 / b**2, hazard * (hazard + b))
     return -deviation * hazard, information
+
+
+def _medians(values: np.ndarray) -> np.ndarray:
+    """Each feature's median. numpy.nanmedian loops over the features in Python."""
+    ordered = values.T.copy()
+    ordered.sort()  # which puts missing values last
+    counts, features = (~np.isnan(ordered)).sum(axis=1), np.arange(len(ordered))
+    return (ordered[features, (counts - 1) // 2] + ordered[features, counts // 2]) / 2
 
 
 def _lower_tails(values: np.ndarray) -> np.ndarray:

@@ -23,7 +23,7 @@ from factorloom.studies.engine.data import (
     prepare,
     with_residuals,
 )
-from factorloom.studies.engine.least_squares import invert_each, row_chunks, times
+from factorloom.studies.engine.least_squares import cached_chunks, invert_each, row_chunks, times
 from factorloom.studies.engine.priors import pooled_variance
 from factorloom.studies.engine.state import Columns, State
 
@@ -276,9 +276,8 @@ class Entries:
         """A copy with censored values at their limit, and missing ones at the mean of the rest."""
         values = self.values if self.limits is None else np.maximum(self.values, self.limits)
         missing = np.isnan(values)
-        filled = np.where(missing, 0, values)
-        np.copyto(filled, filled.sum(axis=0) / (~missing).sum(axis=0).clip(1), where=missing)
-        return filled
+        means = np.where(missing, 0, values).sum(axis=0) / (~missing).sum(axis=0).clip(1)
+        return np.where(missing, means, values)
 
     def score(
         self, rows: slice, mean: np.ndarray, deviation: np.ndarray
@@ -286,8 +285,8 @@ class Entries:
         """u and w for some rows, in the table's units."""
         values = self.values[rows]
         missing = np.isnan(values)
-        score, information = values - mean, 1.0 - missing
-        score[missing] = 0
+        score, information = values - mean, (~missing).astype(float)
+        np.putmask(score, missing, 0)
         if self.precision is not None:
             score *= self.precision[rows]
             information *= self.precision[rows]
@@ -410,17 +409,18 @@ class WorkingResponse:
         deviation = np.sqrt(state.noise[study] * data.coverage[study]) * data.scale
 
         # (12)  z = m + u / c,  c = mean of w
-        step = np.empty_like(residual)
+        step, chunks = np.empty_like(residual), list(cached_chunks(*residual.shape, len(slopes)))
         total, most = np.zeros((2, data.n_features))
-        for rows in row_chunks(*residual.shape):
+        for rows in chunks:
             step[rows], information = entries.score(rows, predictors[rows] @ effects, deviation)
             total += information.sum(axis=0)
             np.maximum(most, information.max(axis=0), out=most)
         coverage = (total / len(residual)).clip(LEAST_COVERAGE)
         damping = data.measured[study] * np.minimum(1, LONGEST_STEP * coverage / most.clip(1e-9))
-        for rows in row_chunks(*residual.shape):
+        per_unit = 1 / (coverage * data.scale)
+        for rows in chunks:
             part = step[rows]
-            part /= coverage * data.scale
+            part *= per_unit
             part += predictors[rows] @ slopes
             part -= residual[rows]
             part *= damping

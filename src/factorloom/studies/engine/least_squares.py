@@ -19,17 +19,22 @@ def row_chunks(n_rows: int, n_features: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, n_rows, size))
 
 
+def cached_chunks(n_rows: int, n_features: int, rank: int) -> Iterator[slice]:
+    """Slices of rows that stay in the processor's cache, yet repay reading `rank` loadings."""
+    size = max(16_000 // n_features, rank, 1)
+    return (slice(start, start + size) for start in range(0, n_rows, size))
+
+
 def times(matrix: np.ndarray, loadings: np.ndarray) -> np.ndarray:
     """matrix @ loadings, where the matrix may differ by feature along a third axis."""
     return matrix @ loadings if matrix.ndim == 2 else np.einsum("klj,lj->kj", matrix, loadings)
 
 
 def subtract_product(table: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
-    """table -= left @ right, in place, in pieces small enough to stay in the processor's cache."""
+    """table -= left @ right, in place."""
     left, right = left.astype(table.dtype), right.astype(table.dtype)
-    size = max(16_000 // table.shape[1], len(right), 1)
-    for start in range(0, len(table), size):
-        table[start : start + size] -= np.dot(left[start : start + size], right)
+    for rows in cached_chunks(*table.shape, len(right)):
+        table[rows] -= np.dot(left[rows], right)
 
 
 def invert_each(packed: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:

@@ -55,6 +55,7 @@ class RankSearch:
         self.em, self.ranks, self.tol, self.max_iter, self.rng = em, ranks, tol, max_iter, rng
         self.sharing = SharingMoves(em, ranks)
         self.updated_at = -np.inf  # the objective when the hyperparameters were last updated
+        self.settled_at = -np.inf  # and when the working response was last found settled
         self.is_rotated = True  # whether the set of columns is the same as at the last rotation
         self.shared_added = 0  # by the last of a run of additions
         self.shared_stalled = False  # whether the last change added only specific columns
@@ -162,9 +163,12 @@ class RankSearch:
             if not (state := self.em.refresh_response(step)):
                 break
             step = self.em.step(state)
+        self.settled_at = step.objective
         return step
 
     def _refresh_response(self, fit: Fit, slack: float = 1.0) -> Fit:
+        if fit.objective == self.settled_at:
+            return fit
         step = self._settle_response(fit.last)
         return fit if step is fit.last else self._run_em(step.next_state, slack)
 
