@@ -409,7 +409,7 @@ class WorkingResponse:
         deviation = np.sqrt(state.noise[study] * data.coverage[study]) * data.scale
 
         # (12)  z = m + u / c,  c = mean of w
-        step, chunks = np.empty_like(residual), list(cached_chunks(*residual.shape, len(slopes)))
+        step, chunks = np.empty_like(residual), list(cached_chunks(residual, len(slopes)))
         total, most = np.zeros((2, data.n_features))
         for rows in chunks:
             step[rows], information = entries.score(rows, predictors[rows] @ effects, deviation)

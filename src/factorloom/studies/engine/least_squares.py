@@ -19,10 +19,10 @@ def row_chunks(n_rows: int, n_features: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, n_rows, size))
 
 
-def cached_chunks(n_rows: int, n_features: int, rank: int) -> Iterator[slice]:
+def cached_chunks(table: np.ndarray, rank: int) -> Iterator[slice]:
     """Slices of rows that stay in the processor's cache, yet repay reading `rank` loadings."""
-    size = max(16_000 // n_features, rank, 1)
-    return (slice(start, start + size) for start in range(0, n_rows, size))
+    size = max(16_000 // table.shape[1], rank, 1)
+    return (slice(start, start + size) for start in range(0, len(table), size))
 
 
 def times(matrix: np.ndarray, loadings: np.ndarray) -> np.ndarray:
@@ -33,7 +33,7 @@ def times(matrix: np.ndarray, loadings: np.ndarray) -> np.ndarray:
 def subtract_product(table: np.ndarray, left: np.ndarray, right: np.ndarray) -> None:
     """table -= left @ right, in place."""
     left, right = left.astype(table.dtype), right.astype(table.dtype)
-    for rows in cached_chunks(*table.shape, len(right)):
+    for rows in cached_chunks(table, len(right)):
         table[rows] -= np.dot(left[rows], right)
 
 

@@ -1,7 +1,7 @@
 """The search over ranks: a greedy search of the sets of columns, with EM inside.
 
 A move takes a fit and yields states to try in its place. EM is run from each, and the first whose
-objective is higher is kept. So the thresholds inside a move only spare trials that would lose.
+objective is higher is kept. The thresholds inside a move are heuristics that limit the trials.
 `benchmarks/studies_accuracy.py moves` shows what is lost without each move.
 """
 
