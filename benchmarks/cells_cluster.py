@@ -47,30 +47,30 @@ def main(n_cells):
         # The workers import and compile here.
         fl.FISHFactor(3).fit(folder / "small.parquet", scheduler=client, work_dir=folder / "small")
 
-        stores, sweeps, fits, saves, counts, models = [], [], [], [], [], []
-        estimator.CellStore = metered(estimator.CellStore, processes, stores)
+        stores, passes, fits, saves, counts, models = [], [], [], [], [], []
+        estimator.open_store = metered(estimator.open_store, processes, stores)
         map_blocks = final_pass.map_blocks
 
         def counting(function, store, blocks, *arguments):
             counts.append(np.diff(store.plan.starts)[blocks].sum())
             return map_blocks(function, store, blocks, *arguments)
 
-        final_pass.map_blocks, estimator.sweep = (
+        final_pass.map_blocks, estimator.final_pass = (
             counting,
-            metered(estimator.sweep, processes, sweeps),
+            metered(estimator.final_pass, processes, passes),
         )
         for label, scheduler in (("threads", None), ("workers", client)):
             fit = metered(fl.FISHFactor(3, n_jobs=2).fit, processes, fits)
             models.append(
                 fit(folder / "slide.parquet", scheduler=scheduler, work_dir=folder / label)
             )
-            print(f"Two {label}: {fits[-1][0]:.1f} s, of which the last pass {sweeps[-1][0]:.1f} s")
+            print(f"Two {label}: {fits[-1][0]:.1f} s, of which the last pass {passes[-1][0]:.1f} s")
         metered(models[1].save, processes, saves)(folder / "model.h5")
 
     same = all(getattr(models[0], n).equals(getattr(models[1], n)) for n in ("weights_", "cells_"))
     print(f"The same answer: {same}")
-    print(f"Last pass, CPU: {sweeps[0][2]:.1f} s on threads, {sweeps[1][2:].sum():.1f} s on Dask")
-    _, sent, own, scheduling, *working = sweeps[1] / counts[1]
+    print(f"Last pass, CPU: {passes[0][2]:.1f} s on threads, {passes[1][2:].sum():.1f} s on Dask")
+    _, sent, own, scheduling, *working = passes[1] / counts[1]
     print(
         f"For each cell sent out: {sent:,.0f} bytes moved; CPU {1e6 * sum(working):.0f} µs on the "
         f"workers, {1e6 * scheduling:.1f} on the scheduler, at most {1e6 * own:.1f} on the client"

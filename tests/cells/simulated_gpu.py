@@ -11,9 +11,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 import factorloom as fl
-from factorloom.cells.kernels import cpu as kernel
-from factorloom.cells.kernels import gpu as gpu_kernel
-from factorloom.cells.model import fit as loop
+from factorloom.cells import gpu_kernels, kernels
 
 
 def unwrap(value):
@@ -60,6 +58,7 @@ cupy = sys.modules["cupy"] = ModuleType("cupy")
 cupy.__getattr__ = lambda name: on_device(getattr(np, name))
 cupy.__file__ = __file__
 cupy.asarray = lambda array, dtype=None: DeviceArray(np.array(array, dtype))
+cupy.asnumpy = DeviceArray.get
 cupy.cuda = SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=lambda: 1))
 
 
@@ -71,38 +70,38 @@ class Launcher:
         return on_device(self.simulated[grid])
 
 
-for name in ("_pull", "_read", "_vote"):
-    setattr(gpu_kernel, name, Launcher(getattr(gpu_kernel, name)))
+for name in ("_grad_loglik_kernel", "_score_kernel", "_loo_kernel"):
+    setattr(gpu_kernels, name, Launcher(getattr(gpu_kernels, name)))
 
 
 def agree(name, *arguments):
     there = [cupy.asarray(a) if isinstance(a, np.ndarray) else a for a in arguments]
-    found, expected = getattr(gpu_kernel, name)(*there), getattr(kernel, name)(*arguments)
-    if name == "pull":
+    found, expected = getattr(gpu_kernels, name)(*there), getattr(kernels, name)(*arguments)
+    if name == "grad_loglik":
         found, expected = [found], [expected]
     for mine, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(mine.get(), theirs, rtol=1e-4, atol=1e-5)
     return expected
 
 
-def kernels():
+def passes():
     random = np.random.default_rng(0)
     for shape, n_factors, width in [((1, 4, 6), 3, 4), ((3, 5, 4), 6, 8)]:
         genes = random.integers(5, size=(3, 12), dtype=np.uint64) << 48
         keys, counts = genes | random.integers(1 << 48, size=(3, 12), dtype=np.uint64), [12, 7, 1]
         weights = random.random((5, width), np.float32) * (np.arange(width) < n_factors)
         grids = random.random((3, n_factors, np.prod(shape)), np.float32)
-        cavity = random.random((3, n_factors + 1, width), np.float32)
-        agree("pull", keys, np.array(counts), shape, weights, grids)
-        factors, scores = agree("read", keys, np.array(counts), shape, weights, grids)
-        agree("vote", keys, np.array(counts), weights, cavity, factors, scores)
+        moments = random.random((3, n_factors + 1, width), np.float32)
+        agree("grad_loglik", keys, np.array(counts), shape, weights, grids)
+        factors, scores = agree("factors_and_scores", keys, np.array(counts), shape, weights, grids)
+        agree("loo_sums", keys, np.array(counts), weights, moments, factors, scores)
 
 
 def fit():
-    loop.WARM_UP = 0
-    molecules = fl.simulate_cells(2, 4, molecules=20, dimensions=3).molecules
+    # The third iteration is the first that updates the scales and profiles.
+    molecules = fl.simulate_cells(2, 4, molecules=14, dimensions=3).molecules
     cpu, gpu = (
-        fl.FISHFactor(2, dimensions=3, max_iter=2, n_jobs=1, device=device).fit(molecules)
+        fl.FISHFactor(2, dimensions=3, max_iter=3, n_jobs=1, device=device).fit(molecules)
         for device in ("cpu", "cuda")
     )
     np.testing.assert_allclose(gpu.weights_, cpu.weights_, atol=1e-3)
@@ -110,4 +109,4 @@ def fit():
 
 
 if __name__ == "__main__":
-    {"kernels": kernels, "fit": fit}[sys.argv[1]]()
+    {"kernels": passes, "fit": fit}[sys.argv[1]]()

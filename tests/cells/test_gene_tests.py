@@ -10,18 +10,17 @@ import factorloom as fl
 from factorloom import test_genes
 from factorloom.backend import Backend
 from factorloom.cells.differential import gene_tests
-from factorloom.cells.differential import gene_tests as departures
-from factorloom.cells.differential.gene_tests import measure_departures, spaced_out
+from factorloom.cells.differential.gene_tests import null_statistics, spaced_out
 from factorloom.cells.experiments import repeat_detections, shuffle_genes
-from factorloom.cells.geometry.blocks import Geometry, prepare_block
-from factorloom.cells.kernels.molecule import positions_of
+from factorloom.cells.geometry.blocks import Imaging, prepare_block
+from factorloom.cells.kernels import positions_of
 from factorloom.cells.store import CellStore, Selection
 from factorloom.tissue.origins import read_whole
 
 
 def first_block(molecules):
     store = CellStore(read_whole(fl.read_molecules(molecules), Backend()), Selection(None, 0, 4, 2))
-    return prepare_block(store.points(0), Geometry())
+    return prepare_block(store.points(0), Imaging())
 
 
 def shuffled_p_values(molecules, repeats, **options):
@@ -41,7 +40,7 @@ def test_the_moments_are_those_of_every_possible_draw():
     lattice = np.indices((4, 3)).reshape(2, -1) + np.random.default_rng(0).normal(0, 0.05, (2, 12))
     cell = pd.DataFrame({"x": lattice[0], "y": lattice[1], "cell": 0})
     draws = [
-        measure_departures(first_block(cell.assign(gene=np.where(own, "a", "b"))), 2, 0)
+        null_statistics(first_block(cell.assign(gene=np.where(own, "a", "b"))), 2, 0)
         for own in (np.isin(np.arange(12), chosen) for chosen in combinations(range(12), 3))
     ]
     cosines = np.array([draw.cosines[0, 0] for draw in draws])
@@ -164,5 +163,5 @@ def test_u2os_genes_lie_as_they_are_known_to(public_data, monkeypatch):
     assert table["outward"].idxmin() == "MALAT1"
     # Most molecules are detected several times, which would give every gene a pattern.
     assert (table["q_value"] > 0.05).sum() > 20
-    monkeypatch.setattr(departures, "_thin", lambda *arguments: None)
+    monkeypatch.setattr(gene_tests, "_thin", lambda *arguments: None)
     assert (test_genes(molecules)["q_value"] > 0.05).sum() < 5

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import factorloom as fl
-from factorloom.cells.kernels.arrays import check_gpu
+from factorloom.cells.arrays import check_gpu
 
 
 def has_gpu():

@@ -12,16 +12,15 @@ from sklearn.gaussian_process.kernels import Matern
 
 import factorloom as fl
 from factorloom.backend import Backend
+from factorloom.cells.arrays import invert, multiply
 from factorloom.cells.fitted.cells import Located
 from factorloom.cells.geometry import extent
-from factorloom.cells.kernels.arrays import invert, multiply
-from factorloom.cells.kernels.molecule import genes_of, positions_of
+from factorloom.cells.kernels import genes_of, positions_of
 from factorloom.cells.model import laplace
-from factorloom.cells.model.basis import make_basis
-from factorloom.cells.model.fit import settle
-from factorloom.cells.model.parameters import Shared
+from factorloom.cells.model.fit import best_weights
+from factorloom.cells.model.laplace import WeightStats, fit_cells, loo_step
+from factorloom.cells.model.prior import GlobalParams, make_basis
 from factorloom.cells.model.start import Embedding, first_weights
-from factorloom.cells.model.weights import Tally, best_weights, collect_votes
 from factorloom.cells.store import CellStore, Selection, learning_blocks
 from factorloom.tissue.origins import read_whole
 
@@ -32,7 +31,7 @@ def one_block(cells, dimensions=2):
         Selection(None, 0, 10, dimensions),
     )
     weights = 0.9 * cells.weights.loc[store.genes].to_numpy() + 0.1 / cells.weights.shape[1]
-    return learning_blocks(store)[1][0], Shared.around(weights, dimensions, 1.5)
+    return learning_blocks(store)[1][0], GlobalParams.from_weights(weights, dimensions, 1.5)
 
 
 def interpolation(block):
@@ -66,13 +65,13 @@ def test_gradient_agrees_with_finite_differences(dimensions, n_factors):
     cells = fl.simulate_cells(
         1, 8, molecules=150, patterns=["uniform"] * n_factors, dimensions=dimensions
     )
-    block, shared = one_block(cells, dimensions)
+    block, params = one_block(cells, dimensions)
     random, to_molecules = np.random.default_rng(0), interpolation(block)
     field = random.normal(0.5, 1.5, (n_factors, np.prod(block.shape))).astype(np.float32)
-    gradient = laplace.gradient(block, shared.padded_weights, field[None])[0]
+    gradient = laplace.grad_loglik(block, params.padded_weights, field[None])[0]
     for direction in random.normal(size=(5, *field.shape)):
         above, below = (
-            log_likelihood(block, shared.weights, to_molecules, field + step * direction)
+            log_likelihood(block, params.weights, to_molecules, field + step * direction)
             for step in (1e-5, -1e-5)
         )
         assert (gradient * direction).sum() == pytest.approx((above - below) / 2e-5, abs=1e-3)
@@ -114,8 +113,8 @@ def test_slopes_of_the_variances_agree_with_finite_differences():
 class DenseFit:
     """The mode and Laplace variances of one cell under an exact Matérn process on its nodes."""
 
-    def __init__(self, block, shared, log_scales):
-        self.block, self.weights, self.to_molecules = block, shared.weights, interpolation(block)
+    def __init__(self, block, params, log_scales):
+        self.block, self.weights, self.to_molecules = block, params.weights, interpolation(block)
         nodes = nodes_of(block.shape[1:], np.exp(-block.stretch[0]))
         self.roots = np.array(
             [
@@ -123,7 +122,7 @@ class DenseFit:
                 for scale, length in np.exp(log_scales)
             ]
         )
-        self.mean = np.array([np.interp(block.place[0], range(len(p)), p) for p in shared.profiles])
+        self.mean = np.array([np.interp(block.place[0], range(len(p)), p) for p in params.profiles])
         self.own = self.weights[genes_of(block.keys[0, : block.counts[0]])]
 
     def mode(self, counted=1.0):
@@ -145,24 +144,24 @@ class DenseFit:
 @pytest.fixture(scope="module")
 def small():
     cells = fl.simulate_painted(1, 12, 2, intensity=80, random_state=1)
-    block, shared = one_block(cells)
-    state = laplace.first_state(block, shared)
+    block, params = one_block(cells)
+    posterior = laplace.first_posterior(block, params)
     for _ in range(6):
-        fixed = replace(state, scale_offsets=0 * state.scale_offsets)
-        state = laplace.refine(block, fixed, shared, 5, learn=False)[0]
-    return block, shared, state, DenseFit(block, shared, shared.log_scales)
+        fixed = replace(posterior, scale_offsets=0 * posterior.scale_offsets)
+        posterior = laplace.laplace_step(block, fixed, params, 5, learning=False)[0]
+    return block, params, posterior, DenseFit(block, params, params.log_scales)
 
 
 def test_fit_agrees_with_an_exact_dense_gaussian_process(small):
-    block, _, state, dense = small
-    factors, exact = laplace.softplus(state.field)[0][0], dense.mode()
+    block, _, posterior, dense = small
+    factors, exact = laplace.softplus(posterior.field)[0][0], dense.mode()
     error = factors / (factors @ block.quadrature[0])[:, None] - exact
     assert np.sqrt(error**2 @ block.quadrature[0]).max() < 0.04  # the factors have mean 1
     assert exact.std(axis=1).min() > 0.4
 
 
 def test_left_out_factors_agree_with_refitting_without_the_molecule(small):
-    block, shared, state, dense = small
+    block, params, posterior, dense = small
     slots = np.arange(0, block.counts[0], block.counts[0] // 8)
     whole = dense.to_molecules[slots] @ dense.mode().T
     exact = [
@@ -170,7 +169,9 @@ def test_left_out_factors_agree_with_refitting_without_the_molecule(small):
         for slot in slots
     ]
     ours, kept_in = (
-        collect_votes(block, replace(state, spread=share * state.spread), shared).factors[0, slots]
+        loo_step(
+            block, replace(posterior, covariance=share * posterior.covariance), params
+        ).factors[0, slots]
         for share in (1, 0)
     )
     shift, exact_shift = (ours - kept_in).ravel(), (np.array(exact) - whole).ravel()
@@ -178,33 +179,36 @@ def test_left_out_factors_agree_with_refitting_without_the_molecule(small):
     assert 0.7 < shift @ exact_shift / (exact_shift @ exact_shift) < 1.4
 
 
-def test_tally_is_the_gradient_of_each_genes_log_likelihood(small):
-    block, shared, _, _ = small
-    votes = collect_votes(block, settle(block, shared), shared)
-    factors, gene = votes.factors[0].astype(float), genes_of(block.keys[0])
+def test_weight_stats_hold_the_gradient_of_each_genes_log_likelihood(small):
+    block, params, _, _ = small
+    loo = loo_step(block, fit_cells(block, params), params)
+    factors, gene = loo.factors[0].astype(float), genes_of(block.keys[0])
 
     def by_gene(weights):
         shares = weights / weights.sum(axis=1, keepdims=True)
         return np.bincount(gene, np.log((shares[gene] * factors).sum(axis=1)))
 
     for k, step in enumerate(1e-6 * np.eye(2)):
-        expected = (by_gene(shared.weights + step) - by_gene(shared.weights - step)) / 2e-6
-        np.testing.assert_allclose(votes.tally.gradient[:, k], expected, atol=1e-3)
+        expected = (by_gene(params.weights + step) - by_gene(params.weights - step)) / 2e-6
+        np.testing.assert_allclose(loo.stats.gradient[:, k], expected, atol=1e-3)
 
 
 def test_best_weights_agree_with_a_general_optimiser():
     random = np.random.default_rng(0)
-    root, voted = random.normal(0, 4, (3, 3)), np.array([0.2, 0.3, 0.5])
-    tally, prior = Tally(np.array([[30.0, -40, 5]]), (root @ root.T)[None]), np.array([0.5, 1, 2])
+    root, centre = random.normal(0, 4, (3, 3)), np.array([0.2, 0.3, 0.5])
+    stats, prior = (
+        WeightStats(np.array([[30.0, -40, 5]]), (root @ root.T)[None]),
+        np.array([0.5, 1, 2]),
+    )
 
     def loss(logits):
         weights = np.exp(logits) / np.exp(logits).sum()
-        moved = weights - voted
-        quadratic = tally.gradient[0] @ moved - moved @ tally.information[0] @ moved / 2
+        moved = weights - centre
+        quadratic = stats.gradient[0] @ moved - moved @ stats.information[0] @ moved / 2
         return -quadratic - prior @ np.log(weights)
 
     expected = np.exp(minimize(loss, np.zeros(3), tol=1e-10).x)
-    found = best_weights(tally, voted[None], prior, n_steps=20)[0]
+    found = best_weights(stats, centre[None], prior, n_steps=20, start=centre[None])[0]
     np.testing.assert_allclose(found, expected / expected.sum(), atol=1e-4)
 
 

@@ -52,11 +52,11 @@ def assert_same(slide):
 @pytest.fixture
 def finished(monkeypatch):
     """The cells that this process fits from now on."""
-    cells, settle = [], final_pass.settle
+    cells, fit_cells = [], final_pass.fit_cells
 
     def noting(block, *arguments):
         cells.extend(block.cells)
-        return settle(block, *arguments)
+        return fit_cells(block, *arguments)
 
-    monkeypatch.setattr(final_pass, "settle", noting)
+    monkeypatch.setattr(final_pass, "fit_cells", noting)
     return cells

@@ -79,7 +79,7 @@ def test_one_changed_number_is_noticed(path, slide):
 
 
 def test_a_cell_can_be_read_as_the_manual_says(path, reference):
-    block, place = reference._atlas.find("cell_100")
+    block, place = reference._fitted_cells.find("cell_100")
     with h5py.File(path) as file:
         index, row = file["atlas/homes"][99]
         field = file["blocks/factors"]

@@ -29,12 +29,12 @@ from factorloom import streaming
 from factorloom.cells.fitted import final_pass
 from factorloom.cli.app import main
 vars(regrouping).update({limits})
-streaming.MOST_HELD, settle, calls = 0, final_pass.settle, itertools.count(1)
+streaming.MOST_HELD, fit_cells, calls = 0, final_pass.fit_cells, itertools.count(1)
 def stopping(*arguments):
     if next(calls) == 18:
         os.kill(os.getpid(), {number})
-    return settle(*arguments)
-final_pass.settle = stopping
+    return fit_cells(*arguments)
+final_pass.fit_cells = stopping
 main(sys.argv[1:])
 """
 

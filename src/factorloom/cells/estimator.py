@@ -1,287 +1,60 @@
-"""FISHFactor as users call it: settings, labels and checks around the fitting loop."""
+"""FISHFactor as users call it: settings, labels and checks around the steps of the fit."""
 
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from copy import copy
 from dataclasses import asdict, replace
 from os import PathLike
-from typing import Any, Literal
+from typing import Literal, Self
 
 import numpy as np
 import pandas as pd
+from distributed import Client
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from factorloom.backend import Backend, Checkpoints, open_backend
 from factorloom.cells import saving
+from factorloom.cells.arrays import Floats, check_gpu
 from factorloom.cells.differential import gene_tests
 from factorloom.cells.differential.comparison import Comparison, compare_groups, shares_by_sample
-from factorloom.cells.fitted.anatomy import FactorImages, describe_factors, factor_images, radii_at
-from factorloom.cells.fitted.cells import (
-    Atlas,
-    FittedBlock,
-    Located,
-    Rows,
-    factor_sd,
-    require_columns,
-    weight_sd,
-)
+from factorloom.cells.fitted.anatomy import FactorImages, factor_images, radii_at
+from factorloom.cells.fitted.cells import FittedBlock, Located, Rows, require_columns
 from factorloom.cells.fitted.final_pass import (
-    Swept,
-    Totals,
-    cell_tables,
+    SCALE_NAMES,
+    CellResults,
+    GeneResults,
+    cell_results,
     cluster_genes,
-    describe_fit,
-    example_molecules,
-    gene_table,
-    sweep,
+    final_pass,
+    gene_results,
+    rank_evidence,
     why_unsettled,
 )
-from factorloom.cells.fitted.spillover import measure_spillover, spillover_notes
-from factorloom.cells.geometry.blocks import Block, Geometry
-from factorloom.cells.kernels.arrays import Floats, check_gpu
-from factorloom.cells.model.fit import Learned, choose_rank, learn, learn_followed
-from factorloom.cells.model.parameters import Shared
-from factorloom.cells.model.start import embed_genes, first_weights
-from factorloom.cells.model.weights import posterior
-from factorloom.cells.settings import check_settings
+from factorloom.cells.model.fit import learn
+from factorloom.cells.model.prior import GlobalParams
+from factorloom.cells.model.start import choose_start
+from factorloom.cells.settings import FitSettings, check_settings
 from factorloom.cells.store import (
+    CellChoice,
     CellStore,
+    MoleculeInput,
+    OutlineInput,
     Selection,
     cell_filter,
     check_panels,
     learning_blocks,
     open_store,
 )
-from factorloom.errors import InputError
 from factorloom.io.molecules.reader import Molecules, read_molecules
 from factorloom.labels import chosen_labels, encode_labels
-from factorloom.parallel import Mapper, seed_of
+from factorloom.parallel import seed_of
 from factorloom.tissue.estimator import Spillover
 
-SCALE_NAMES = ["output_scale", "length_scale", "depth_scale"]
 
-
-class Queries:
-    """These methods are FISHFactor's, which sets the attributes that they read."""
-
-    dimensions: int
-    n_jobs: int | None
-    n_factors_: int
-    weights_: pd.DataFrame
-    weights_sd_: pd.DataFrame
-    factors_: pd.DataFrame
-    profiles_: pd.DataFrame
-    _atlas: Atlas
-    _shared: Shared
-    _gene_shares: Floats
-
-    def factors_at(self, points: pd.DataFrame | Molecules) -> pd.DataFrame:
-        """The factors at rows of cell, x, y, [z]. Each has mean 1 over its cell.
-
-        Outside the cell they fade to nearly 0. Rows of a skipped cell, or of none, are NaN.
-        """
-        return self._by_factor(points, lambda b, at, _: b.factors_within(at) * b.fade(at)[:, None])
-
-    def factors_sd_at(self, points: pd.DataFrame | Molecules) -> pd.DataFrame:
-        """The posterior standard deviations of `factors_at`, given the weights."""
-
-        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
-            grids = np.zeros(block.factors.shape, np.float32)
-            for cell in np.unique(at.cell):
-                grids[cell] = factor_sd(block, cell, self._shared, self._gene_shares)
-            return at.interpolate(grids, block.shape) * block.fade(at)[:, None]
-
-        return self._by_factor(points, answer)
-
-    def factor_probabilities(self, molecules: pd.DataFrame | Molecules) -> pd.DataFrame:
-        """For rows of cell, gene, x, y, [z]: the probability that each came from each factor."""
-        table, weights, gene = self._with_weights(molecules)
-
-        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
-            parts = weights[gene[rows]] * block.factors_within(at)
-            return parts / parts.sum(axis=1, keepdims=True)
-
-        return self._by_factor(table, answer)
-
-    def log_density(self, molecules: pd.DataFrame | Molecules) -> pd.Series:
-        """For each molecule, the log density of its position given its gene and fitted cell.
-
-        The density is per unit area (or volume) of the input. A gene that the model does not
-        hold has the mean weights.
-        """
-        table, weights, gene = self._with_weights(molecules)
-
-        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
-            return block.log_density(at, weights.take(gene[rows], axis=0))
-
-        values = self._atlas.evaluate(table, self.dimensions, 1, answer, self.n_jobs)
-        return pd.Series(values[:, 0], table.index, name="log_density")
-
-    def score(self, molecules: pd.DataFrame | Molecules, y: None = None) -> float:
-        """The mean of `log_density`."""
-        return float(self.log_density(molecules).mean())
-
-    def radii_at(self, points: pd.DataFrame | Molecules) -> pd.Series:
-        """Where rows of cell, x and y lie along `profiles_`, or NaN where that is unknown."""
-        check_is_fitted(self)
-        table, radii = _as_table(points), self.profiles_.index
-        values = self._atlas.evaluate(
-            table, 2, 1, lambda b, at, _: radii_at(b, at, radii[0] < 0), self.n_jobs
-        )
-        return pd.Series(values[:, 0], table.index, name=radii.name)
-
-    def factor_images(self, cell: object, pixels: int = 100) -> FactorImages:
-        """One cell's factors as images in the input's coordinates, `pixels` on the long side."""
-        check_is_fitted(self)
-        return factor_images(*self._atlas.find(cell), pixels)
-
-    def cell_scales(self) -> pd.DataFrame:
-        """The Gaussian process's scales for each cell and factor, as in `factors_`."""
-        check_is_fitted(self)
-        cells, log_scales = self._atlas.log_scales()
-        index = pd.MultiIndex.from_product([cells, self.factors_.index])
-        values = np.exp(log_scales).reshape(len(index), -1)
-        return pd.DataFrame(values, index, SCALE_NAMES[: self.dimensions])
-
-    def gene_clusters(self, n_clusters: int | None = None) -> pd.Series:
-        """Clusters of genes with like weights, by default as many as factors."""
-        check_is_fitted(self)
-        return cluster_genes(self.weights_, self.weights_sd_, n_clusters or self.n_factors_)
-
-    def _by_factor(self, points: pd.DataFrame | Molecules, answer: Any) -> pd.DataFrame:
-        check_is_fitted(self)
-        table = _as_table(points)
-        values = self._atlas.evaluate(table, self.dimensions, self.n_factors_, answer, self.n_jobs)
-        return pd.DataFrame(values, table.index, self.weights_.columns, copy=False)
-
-    def _with_weights(self, molecules: Any) -> tuple[pd.DataFrame, Floats, Rows]:
-        """The table, the weights with a last row for unknown genes, and each molecule's row."""
-        check_is_fitted(self)
-        table, prior = _as_table(molecules), self._shared.pseudocounts
-        require_columns(table, ["gene"])
-        codes, labels = encode_labels(table["gene"])
-        rows = np.append(self.weights_.index.get_indexer(labels), -1)[codes]
-        return table, np.vstack([self._shared.weights, prior / prior.sum()]), rows
-
-
-def _as_table(points: Any) -> pd.DataFrame:
-    return points if isinstance(points, pd.DataFrame) else read_molecules(points).to_pandas()
-
-
-class Questions(BaseEstimator):
-    """These methods are FISHFactor's, which sets the attributes that they read."""
-
-    dimensions: int
-    genes: Collection[str] | None
-    min_mean_count: float
-    min_molecules: int
-    n_jobs: int | None
-    device: str
-    random_state: int | None
-    spillover: str | Spillover
-    weights_: pd.DataFrame
-    _shared: Shared
-
-    def test_genes(
-        self, molecules: Any, *, outlines: Any = None, cells: Any = None
-    ) -> pd.DataFrame:
-        """Which genes have a pattern: `factorloom.test_genes` with this model's settings."""
-        check_settings(**self.get_params())
-        with self._store(molecules, outlines, self._selection(cells)) as store:
-            geometry = learning_blocks(store)[0]
-            return gene_tests.table_of_tests(store, geometry, None)
-
-    def compare(
-        self,
-        molecules: Any,
-        by: str,
-        replicate: str | None = None,
-        covariates: Sequence[str] | None = None,
-        **options: Any,
-    ) -> pd.DataFrame:
-        """Test whether each gene's weights differ between groups of cells.
-
-        Parameters
-        ----------
-        molecules : the fitted ones or others. For a sheet of cells, see `read_molecules`.
-        by : the column that holds each cell's group.
-        replicate : the column that holds its sample, which is then the unit. Samples with cells
-            in several groups are paired. Without it, cells are the unit.
-        covariates : columns to adjust for, such as a batch.
-        **options : `reference`, `outlines` and `cells`, as `comparison` takes them.
-
-        Returns
-        -------
-        DataFrame with a row for each gene
-            `gene`, `p_value`, `q_value`, and `shift_factor_1`, ...: the weights of `group`, less
-            those of `reference`. Of several groups, it is the one that differs most.
-        """
-        found = self.comparison(molecules, by, replicate, covariates, **options)
-        for caution in found.cautions:
-            warnings.warn(caution, UserWarning, stacklevel=2)
-        return found.table
-
-    def group_weights(
-        self, molecules: Any, by: str, replicate: str | None = None, **options: Any
-    ) -> pd.DataFrame:
-        """(group, gene) x factors: each group's weights, shrunk to `weights_`. See `compare`."""
-        return self.comparison(molecules, by, replicate, **options).weights
-
-    def comparison(
-        self,
-        molecules: Any,
-        by: str,
-        replicate: str | None = None,
-        covariates: Sequence[str] | None = None,
-        *,
-        reference: object = None,
-        outlines: Any = None,
-        cells: Any = None,
-    ) -> Comparison:
-        """`compare`, `group_weights` and the samples' shares, from one pass over the molecules.
-
-        `reference` is by default the first group in sorted order. `cells` is as in `fit`.
-        """
-        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
-            design = (by, replicate, () if covariates is None else covariates, reference)
-            return compare_groups(store, self._shared, self.weights_.columns, *design)
-
-    def sample_shares(
-        self, molecules: Any, by: str = "sample", *, outlines: Any = None, cells: Any = None
-    ) -> pd.DataFrame:
-        """Each sample's own weights, not shrunk; NaN where it has no molecule of a gene.
-
-        The columns are (factor, gene), so `shares["factor_1"]` is samples x genes, as
-        `FactorRegression` takes it.
-        """
-        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
-            return shares_by_sample(store, self._shared, self.weights_.columns, by)
-
-    def _selection(self, cells: Any) -> Selection:
-        least = self.min_mean_count, self.min_molecules
-        chosen = chosen_labels(self.genes), *least, self.dimensions, cell_filter(cells)
-        return Selection(*chosen, device=self.device)
-
-    def _fitted_selection(self, cells: Any) -> Selection:
-        check_is_fitted(self)
-        genes, n_factors = self.weights_.index, self.weights_.shape[1]
-        return replace(
-            self._selection(cells), genes=genes, keep_absent_genes=True, n_factors=n_factors
-        )
-
-    @contextmanager
-    def _store(self, molecules: Any, outlines: Any, selection: Selection) -> Iterator[CellStore]:
-        source = read_molecules(molecules, outlines=outlines)
-        saved, seed = getattr(self, "_spillover", None), seed_of(self.random_state)
-        with open_backend(self.n_jobs) as backend:
-            on_cpu = replace(selection, device="cpu")
-            yield open_store(source, on_cpu, backend, self.spillover, seed, saved)
-
-
-class FISHFactor(Queries, Questions):
+class FISHFactor(BaseEstimator):
     """Subcellular patterns, and the genes that follow them, from single molecules.
 
     The molecules of gene d in cell m are a Poisson process whose intensity is proportional to
@@ -308,13 +81,16 @@ class FISHFactor(Queries, Questions):
         Skip cells with fewer.
     max_factors : int
         The most that "auto" tries.
-    max_iter, tol
-        Learning stops when the weights' root mean square change in a round stays under `tol`.
+    max_iter : int
+        The most iterations of learning.
+    tol : float
+        Learning stops when the weights' root mean square change in an iteration stays under this.
     n_jobs : int, optional
         Threads; by default all that the process may use. The result does not depend on it.
     device : "cpu" or "cuda"
         "cuda" needs the `gpu` extra and an NVIDIA GPU.
     random_state : int or None
+        Seeds the start, the held-out molecules and the removal of spill-over.
 
     Attributes
     ----------
@@ -341,18 +117,27 @@ class FISHFactor(Queries, Questions):
         The molecules of a few typical cells, which the report draws.
     rank_evidence_ : DataFrame or None
         The held-out gain of each number of factors that "auto" tried.
+    objective_ : ndarray of shape (n_iter_,)
+        In each iteration, the mean leave-one-out log density of the learning cells' molecules,
+        over that of an even spread. It is empty in a model from a file of format 1.
     n_read_, dropped_, notes_
         Molecules read, those left out by reason, and sentences on how the input was used.
-    converged_, n_iter_
+    converged_ : bool
+    n_iter_ : int
 
     Examples
     --------
-    >>> from factorloom import FISHFactor, simulate_cells
-    >>> FISHFactor(3).fit(simulate_cells(10).molecules).weights_.shape
-    (100, 3)
+    >>> import factorloom as fl
+    >>> molecules = fl.simulate_cells(5, 20, molecules=500).molecules
+    >>> model = fl.FISHFactor(3).fit(molecules)
+    >>> model.weights_.shape
+    (20, 3)
+    >>> bool(model.objective_[-1] > model.objective_[0])
+    True
     """
 
     genes_: pd.DataFrame
+    _params: GlobalParams
 
     def __init__(
         self,
@@ -387,59 +172,84 @@ class FISHFactor(Queries, Questions):
 
     def fit(
         self,
-        molecules: Any,
+        molecules: MoleculeInput,
         y: None = None,
         *,
-        outlines: Any = None,
-        cells: Any = None,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
         work_dir: str | PathLike[str] | None = None,
-        scheduler: Any = None,
+        scheduler: Client | str | None = None,
         test_genes: bool = False,
-    ) -> "FISHFactor":
+    ) -> Self:
         """Learn the weights, and the factors of every cell.
 
         Parameters
         ----------
-        molecules : DataFrame of x, y, [z], gene and cell, or whatever `read_molecules` takes.
-        outlines : of cells and nuclei, as `read_outlines` takes them.
+        molecules : DataFrame, or whatever `read_molecules` takes
+            A row for each molecule: x, y, [z], gene and cell.
+        y : None
+            Ignored, as by scikit-learn's unsupervised estimators.
+        outlines : optional
+            Of cells and nuclei, as `read_outlines` takes them.
         cells : labels, or a function, optional
             Fit only these. A function takes the table of cells, with their types, and returns a
             boolean for each, as in `lambda cells: cells["type"] == "type_1"`.
         work_dir : path, optional
             A folder for one fit's finished work, from which the same call resumes. Delete it once
             the model is saved.
-        scheduler : Dask client or address, optional. Its workers fit the cells.
-        test_genes : add the results of `test_genes` to `genes_`; from a sample of a slide's cells.
+        scheduler : Dask client or address, optional
+            Its workers fit the cells.
+        test_genes : bool
+            Add the results of `test_genes` to `genes_`; from a sample of a slide's cells.
+
+        Returns
+        -------
+        FISHFactor
+            This model, fitted.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> cells = fl.simulate_cells(5, 20, molecules=500)
+        >>> model = fl.FISHFactor(3).fit(cells.molecules, outlines=cells.outlines)
+        >>> len(model.cells_)
+        5
         """
-        check_settings(**self.get_params())
+        settings = self._settings()
         source = read_molecules(molecules, outlines=outlines)
         selection = self._selection(cells)
         if self.n_factors != "auto":
             selection = replace(selection, n_factors=self.n_factors)
-        seed = seed_of(self.random_state)
+
         with self._backend(scheduler, work_dir) as backend:
-            store = open_store(source, selection, backend, self.spillover, seed)
-            settings = self.get_params(deep=False) | {"random_state": seed}
-            settings |= dict.fromkeys(["n_jobs", "genes", "spillover"])
+            store = open_store(source, selection, backend, self.spillover, settings.seed)
             checkpoints = Checkpoints.open(
-                backend.folder, "cells", lambda: (store.fingerprint(), settings)
+                backend.folder, "cells", lambda: (store.fingerprint(), asdict(settings))
             )
-            geometry, blocks = learning_blocks(store)
+            imaging, blocks = learning_blocks(store)
             if self.n_factors != 1:
                 check_panels(store, blocks)
-            start, evidence = checkpoints.remember(
-                "start", lambda: self._start(blocks, len(store.genes), seed, backend.run)
+            start = checkpoints.remember(
+                "start", lambda: choose_start(blocks, len(store.genes), settings, backend.run)
             )
             learned = checkpoints.remember(
-                "learned", lambda: self._learn(blocks, start, backend.run)
+                "learned", lambda: learn(blocks, start.params, settings, backend.run)
             )
-            swept = sweep(store, geometry, learned.shared, blocks, learned.states, checkpoints)
-            tests = gene_tests.sampled_tests(store, geometry) if test_genes else None
-        self.n_iter_, self.converged_ = learned.n_rounds, learned.converged
-        order = self._keep_weights(learned.shared, swept.totals, store.genes)
-        self._keep_cells(source, store, geometry, swept, order)
-        self._describe(blocks, store)
-        self._keep_evidence(evidence, start.weights.shape[1])
+            final = final_pass(
+                store, imaging, learned.params, blocks, learned.posteriors, checkpoints
+            )
+            tests = gene_tests.sampled_tests(store, imaging) if test_genes else None
+
+        genes = gene_results(final.totals, learned.params, store.genes)
+        self._keep_genes(genes)
+        self._keep_cells(
+            cell_results(source, store, imaging, blocks, final, self._params, genes.factor_order)
+        )
+        self.objective_ = learned.objective
+        self.n_iter_ = len(learned.objective)
+        self.converged_ = learned.converged
+        self.rank_evidence_, rank_notes = rank_evidence(start, self.n_factors_)
+        self.notes_ += rank_notes
         if tests is not None:
             self.genes_ = gene_tests.with_tests(self.genes_, tests)
             self.notes_ += gene_tests.sample_notes(tests, len(self.cells_))
@@ -450,121 +260,540 @@ class FISHFactor(Queries, Questions):
 
     def project(
         self,
-        molecules: Any,
+        molecules: MoleculeInput,
         *,
-        outlines: Any = None,
-        cells: Any = None,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
         work_dir: str | PathLike[str] | None = None,
-        scheduler: Any = None,
-    ) -> "FISHFactor":
-        """A model with the same weights, and factors fitted to other cells. See `fit`."""
-        check_is_fitted(self)
+        scheduler: Client | str | None = None,
+    ) -> Self:
+        """Fit the factors of other cells, with this model's weights.
+
+        Parameters
+        ----------
+        molecules, outlines, cells, work_dir, scheduler
+            As in `fit`.
+
+        Returns
+        -------
+        FISHFactor
+            A new model, of those cells. This one is left as it is.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_cells(5, 20, molecules=500).molecules
+        >>> model = fl.FISHFactor(3).fit(molecules, cells=["cell_1", "cell_2", "cell_3"])
+        >>> list(model.project(molecules, cells=["cell_4", "cell_5"]).cells_.index)
+        ['cell_4', 'cell_5']
+        """
+        selection = self._fitted_selection(cells)
         source = read_molecules(molecules, outlines=outlines)
-        selection, shared = self._fitted_selection(cells), self._shared
         seed = seed_of(self.random_state)
         with self._backend(scheduler, work_dir) as backend:
             store = open_store(source, selection, backend, self.spillover, seed, self._spillover)
             checkpoints = Checkpoints.open(
-                backend.folder, "cells", lambda: (store.fingerprint(), asdict(shared))
+                backend.folder, "cells", lambda: (store.fingerprint(), asdict(self._params))
             )
-            geometry, blocks = learning_blocks(store)
-            swept = sweep(store, geometry, shared, blocks, [None] * len(blocks), checkpoints)
+            imaging, blocks = learning_blocks(store)
+            final = final_pass(
+                store, imaging, self._params, blocks, [None] * len(blocks), checkpoints
+            )
+
         other = copy(self)
         untested = self.genes_.drop(columns=list(gene_tests.JOINED), errors="ignore")
-        other.genes_ = untested.assign(molecules=swept.totals.gene_counts)
-        other._keep_cells(source, store, geometry, swept, np.arange(self.n_factors_))
-        other._describe(blocks, store)
+        other.genes_ = untested.assign(molecules=final.totals.gene_counts)
+        same_order = np.arange(self.n_factors_)
+        other._keep_cells(
+            cell_results(source, store, imaging, blocks, final, self._params, same_order)
+        )
         other.notes_.append("These cells were projected: the weights are those of an earlier fit.")
         return other
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write the model to one HDF5 file. An earlier file is replaced only by a whole one."""
+    def factors_at(self, points: pd.DataFrame | Molecules) -> pd.DataFrame:
+        """The factors at any points of the fitted cells. Each has mean 1 over its cell.
+
+        Parameters
+        ----------
+        points : DataFrame or Molecules
+            Rows of cell, x, y and, for a fit in 3-D, z.
+
+        Returns
+        -------
+        DataFrame, points x factors
+            Outside the cell they fade to nearly 0. Rows of a skipped cell, or of none, are NaN.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_cells(5, 20, molecules=500).molecules
+        >>> fl.FISHFactor(3).fit(molecules).factors_at(molecules[:10]).shape
+        (10, 3)
+        """
+        return self._by_factor(points, lambda block, at, _: block.factors_at(at))
+
+    def factors_sd_at(self, points: pd.DataFrame | Molecules) -> pd.DataFrame:
+        """The posterior standard deviations of `factors_at`, given the weights.
+
+        Parameters
+        ----------
+        points : DataFrame or Molecules
+            As in `factors_at`.
+
+        Returns
+        -------
+        DataFrame, points x factors
+        """
+        return self._by_factor(
+            points, lambda block, at, _: block.factors_sd_at(at, self._params, self._gene_shares)
+        )
+
+    def factor_probabilities(self, molecules: pd.DataFrame | Molecules) -> pd.DataFrame:
+        """The probability that each molecule came from each factor.
+
+        Parameters
+        ----------
+        molecules : DataFrame or Molecules
+            Rows of cell, gene, x, y, [z].
+
+        Returns
+        -------
+        DataFrame, molecules x factors
+            Each row sums to 1.
+        """
+        table = _as_table(molecules)
+        weights, gene = self._weights_of(table)
+        return self._by_factor(
+            table, lambda block, at, rows: block.factor_probabilities(at, weights[gene[rows]])
+        )
+
+    def log_density(self, molecules: pd.DataFrame | Molecules) -> pd.Series:
+        """The log density of each molecule's position, given its gene and fitted cell.
+
+        Parameters
+        ----------
+        molecules : DataFrame or Molecules
+            Rows of cell, gene, x, y, [z]. A gene that the model lacks has the mean weights.
+
+        Returns
+        -------
+        Series, a value for each molecule
+            The density is per unit area (or volume) of the input.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_cells(5, 20, molecules=500).molecules
+        >>> model = fl.FISHFactor(3).fit(molecules[::2])
+        >>> round(model.log_density(molecules[1::2]).mean())
+        -5
+        """
+        table = _as_table(molecules)
+        weights, gene = self._weights_of(table)
+
+        def answer(block: FittedBlock, at: Located, rows: Rows) -> Floats:
+            return block.log_density(at, weights.take(gene[rows], axis=0))
+
+        values = self._fitted_cells.evaluate(table, self.dimensions, 1, answer, self.n_jobs)
+        return pd.Series(values[:, 0], table.index, name="log_density")
+
+    def score(self, molecules: pd.DataFrame | Molecules, y: None = None) -> float:
+        """The mean of `log_density`.
+
+        Parameters
+        ----------
+        molecules : DataFrame or Molecules
+            As in `log_density`; usually held out of the fit.
+        y : None
+            Ignored.
+
+        Returns
+        -------
+        float
+        """
+        return float(self.log_density(molecules).mean())
+
+    def radii_at(self, points: pd.DataFrame | Molecules) -> pd.Series:
+        """Where points lie along `profiles_`.
+
+        Parameters
+        ----------
+        points : DataFrame or Molecules
+            Rows of cell, x and y.
+
+        Returns
+        -------
+        Series, a value for each point
+            In the units of the index of `profiles_`, and NaN where unknown.
+        """
         check_is_fitted(self)
-        saving.save(self, path)
+        table = _as_table(points)
+        radii = self.profiles_.index
+        values = self._fitted_cells.evaluate(
+            table, 2, 1, lambda block, at, _: radii_at(block, at, nuclear=radii[0] < 0), self.n_jobs
+        )
+        return pd.Series(values[:, 0], table.index, name=radii.name)
+
+    def factor_images(self, cell: object, pixels: int = 100) -> FactorImages:
+        """One cell's factors as images, in the input's coordinates.
+
+        Parameters
+        ----------
+        cell : label
+            Of a fitted cell.
+        pixels : int
+            Along the image's long side.
+
+        Returns
+        -------
+        FactorImages
+            Its `values` are (factors, y, x), and NaN outside the cell.
+        """
+        check_is_fitted(self)
+        return factor_images(*self._fitted_cells.find(cell), pixels)
+
+    def cell_scales(self) -> pd.DataFrame:
+        """Each cell's own scales of the Gaussian processes.
+
+        Returns
+        -------
+        DataFrame, (cell, factor) x scales
+            The scales are as in `factors_`.
+        """
+        check_is_fitted(self)
+        cells, log_scales = self._fitted_cells.log_scales()
+        index = pd.MultiIndex.from_product([cells, self.factors_.index])
+        values = np.exp(log_scales).reshape(len(index), -1)
+        return pd.DataFrame(values, index, SCALE_NAMES[: self.dimensions])
+
+    def gene_clusters(self, n_clusters: int | None = None) -> pd.Series:
+        """Clusters of genes with like weights, by Ward's method.
+
+        Parameters
+        ----------
+        n_clusters : int, optional
+            By default as many as factors.
+
+        Returns
+        -------
+        Series, a value for each gene
+            Clusters are numbered from 1, in the order of their leading factors.
+        """
+        check_is_fitted(self)
+        return cluster_genes(self.weights_, self.weights_sd_, n_clusters or self.n_factors_)
+
+    def test_genes(
+        self, molecules: MoleculeInput, *, outlines: OutlineInput = None, cells: CellChoice = None
+    ) -> pd.DataFrame:
+        """Which genes have a pattern: `factorloom.test_genes` with this model's settings.
+
+        Parameters
+        ----------
+        molecules, outlines, cells
+            As in `fit`. The model need not be fitted.
+
+        Returns
+        -------
+        DataFrame, a row for each gene
+            As from `factorloom.test_genes`.
+        """
+        check_settings(**self.get_params())
+        with self._store(molecules, outlines, self._selection(cells)) as store:
+            imaging = learning_blocks(store)[0]
+            return gene_tests.table_of_tests(store, imaging, None)
+
+    def compare(
+        self,
+        molecules: MoleculeInput,
+        by: str,
+        replicate: str | None = None,
+        covariates: Sequence[str] | None = None,
+        *,
+        reference: object = None,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
+    ) -> pd.DataFrame:
+        """Test whether each gene's weights differ between groups of cells.
+
+        Parameters
+        ----------
+        molecules : DataFrame, or whatever `read_molecules` takes
+            The fitted ones or others. For a sheet of cells, see `read_molecules`.
+        by : str
+            The column that holds each cell's group.
+        replicate : str, optional
+            The column that holds its sample, which is then the unit. Samples with cells in several
+            groups are paired. Without it, cells are the unit.
+        covariates : list of str, optional
+            Columns to adjust for, such as a batch.
+        reference : label, optional
+            The group that the others are compared with; by default the first in sorted order.
+        outlines, cells
+            As in `fit`.
+
+        Returns
+        -------
+        DataFrame, a row for each gene
+            `gene`, `p_value`, `q_value`, and `shift_factor_1`, ...: the weights of `group`, less
+            those of `reference`. Of several groups, it is the one that differs most.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_cells(8, 20, molecules=300).molecules
+        >>> molecules["mouse"] = molecules["cell"].cat.codes // 2
+        >>> molecules["treated"] = molecules["mouse"] >= 2
+        >>> model = fl.FISHFactor(3).fit(molecules)
+        >>> table = model.compare(molecules, by="treated", replicate="mouse")
+        >>> list(table.columns[:4])
+        ['gene', 'p_value', 'q_value', 'shift_factor_1']
+        """
+        found = self.comparison(
+            molecules,
+            by,
+            replicate,
+            covariates,
+            reference=reference,
+            outlines=outlines,
+            cells=cells,
+        )
+        for caution in found.cautions:
+            warnings.warn(caution, UserWarning, stacklevel=2)
+        return found.table
+
+    def group_weights(
+        self,
+        molecules: MoleculeInput,
+        by: str,
+        replicate: str | None = None,
+        *,
+        covariates: Sequence[str] | None = None,
+        reference: object = None,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
+    ) -> pd.DataFrame:
+        """Each group's weights, shrunk to `weights_`.
+
+        Parameters
+        ----------
+        molecules, by, replicate, covariates, reference, outlines, cells
+            As in `compare`.
+
+        Returns
+        -------
+        DataFrame, (group, gene) x factors
+        """
+        found = self.comparison(
+            molecules,
+            by,
+            replicate,
+            covariates,
+            reference=reference,
+            outlines=outlines,
+            cells=cells,
+        )
+        return found.weights
+
+    def comparison(
+        self,
+        molecules: MoleculeInput,
+        by: str,
+        replicate: str | None = None,
+        covariates: Sequence[str] | None = None,
+        *,
+        reference: object = None,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
+    ) -> Comparison:
+        """`compare`, `group_weights` and the samples' shares, from one pass over the molecules.
+
+        Parameters
+        ----------
+        molecules, by, replicate, covariates, reference, outlines, cells
+            As in `compare`.
+
+        Returns
+        -------
+        Comparison
+            With the `table` of `compare`, the `weights` of `group_weights`, and `shares`.
+        """
+        covariates = () if covariates is None else covariates
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            factors = self.weights_.columns
+            return compare_groups(
+                store, self._params, factors, by, replicate, covariates, reference
+            )
+
+    def sample_shares(
+        self,
+        molecules: MoleculeInput,
+        by: str = "sample",
+        *,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
+    ) -> pd.DataFrame:
+        """Each sample's own weights, not shrunk.
+
+        Parameters
+        ----------
+        molecules, outlines, cells
+            As in `compare`.
+        by : str
+            The column that holds each cell's sample.
+
+        Returns
+        -------
+        DataFrame, samples x (factor, gene)
+            NaN where a sample has no molecule of a gene. `shares["factor_1"]` is samples x genes,
+            as `FactorRegression` takes it.
+        """
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            return shares_by_sample(store, self._params, self.weights_.columns, by)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model to one HDF5 file.
+
+        Parameters
+        ----------
+        path : path
+            An earlier file there is replaced only by a whole one.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> model = fl.FISHFactor(3).fit(fl.simulate_cells(5, 20, molecules=500).molecules)
+        >>> model.save("model.h5")
+        >>> fl.load("model.h5").weights_.equals(model.weights_)
+        True
+        """
+        check_is_fitted(self)
+        saved = saving.SavedModel(
+            settings=self.get_params(deep=False),
+            results={name: getattr(self, name) for name in saving.RESULTS.values()},
+            params=self._params,
+            gene_shares=self._gene_shares,
+            fitted_cells=self._fitted_cells,
+            spillover=self._spillover,
+        )
+        saving.save(saved, path)
 
     @classmethod
-    def load(cls, path: str | PathLike[str]) -> "FISHFactor":
-        return saving.load(cls, path)
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Open a model that `save` wrote. `factorloom.load` opens models of any kind.
 
-    def _backend(self, scheduler: Any, work_dir: Any) -> AbstractContextManager[Backend]:
+        Parameters
+        ----------
+        path : path
+
+        Returns
+        -------
+        FISHFactor
+        """
+        saved = saving.load(path)
+        model = cls(**saved.settings)
+        for name, value in saved.results.items():
+            setattr(model, name, value)
+        model._params = saved.params
+        model._gene_shares = saved.gene_shares
+        model._fitted_cells = saved.fitted_cells
+        model._spillover = saved.spillover
+        return model
+
+    def _settings(self) -> FitSettings:
+        check_settings(**self.get_params())
+        return FitSettings(
+            n_factors=self.n_factors,
+            max_factors=self.max_factors,
+            dimensions=self.dimensions,
+            smoothness=self.smoothness,
+            max_iter=self.max_iter,
+            tol=self.tol,
+            device=self.device,
+            seed=seed_of(self.random_state),
+        )
+
+    def _selection(self, cells: CellChoice) -> Selection:
+        return Selection(
+            genes=chosen_labels(self.genes),
+            min_mean_count=self.min_mean_count,
+            min_molecules=self.min_molecules,
+            dimensions=self.dimensions,
+            cells=cell_filter(cells),
+            device=self.device,
+        )
+
+    def _fitted_selection(self, cells: CellChoice) -> Selection:
+        check_is_fitted(self)
+        return replace(
+            self._selection(cells),
+            genes=self.weights_.index,
+            keep_absent_genes=True,
+            n_factors=self.n_factors_,
+        )
+
+    def _backend(
+        self, scheduler: Client | str | None, work_dir: str | PathLike[str] | None
+    ) -> AbstractContextManager[Backend]:
         if self.device == "cuda":
             check_gpu()
         return open_backend(self.n_jobs, scheduler, work_dir)
 
-    def _start(
-        self, blocks: list[Block], n_genes: int, seed: int, run: Mapper
-    ) -> tuple[Shared, dict[str, Any] | None]:
-        """Where learning starts and, as plain data, the evidence for its number of factors."""
-        if self.n_factors == "auto":
-            most = min(self.max_factors, n_genes)
-            shared, evidence = choose_rank(
-                blocks, n_genes, most, self.smoothness, seed, run, self.device
-            )
-            return shared, evidence.to_dict("tight")
-        if self.n_factors > n_genes:
-            raise InputError(
-                f"There are more factors ({self.n_factors}) than genes ({n_genes}). Ask for fewer "
-                "factors, or keep more genes."
-            )
-        embedding = embed_genes(blocks, n_genes, self.n_factors - 1, run)
-        weights = first_weights(embedding, self.n_factors, seed)
-        return Shared.around(weights, self.dimensions, self.smoothness), None
-
-    def _learn(self, blocks: list[Block], start: Shared, run: Mapper) -> Learned:
-        def learn_from(shared: Shared) -> Learned:
-            return learn(blocks, shared, run, self.max_iter, self.tol, self.device)
-
-        return learn_followed(learn_from, start) if self.n_factors == "auto" else learn_from(start)
-
-    def _keep_evidence(self, evidence: dict[str, Any] | None, n_tried: int) -> None:
-        self.rank_evidence_ = None
-        if evidence is not None:
-            trials = pd.DataFrame.from_dict(evidence, "tight")
-            self.rank_evidence_ = trials.assign(chosen=trials.index == self.n_factors_)
-        if self.n_factors_ < n_tried:
-            self.notes_.append(
-                f"Held-out molecules favoured {n_tried} factors, but genes went on to follow only "
-                f"{self.n_factors_}."
+    @contextmanager
+    def _store(
+        self, molecules: MoleculeInput, outlines: OutlineInput, selection: Selection
+    ) -> Iterator[CellStore]:
+        """The molecules for a test or a comparison, which run on the CPU."""
+        source = read_molecules(molecules, outlines=outlines)
+        on_cpu = replace(selection, device="cpu")
+        saved = getattr(self, "_spillover", None)
+        with open_backend(self.n_jobs) as backend:
+            yield open_store(
+                source, on_cpu, backend, self.spillover, seed_of(self.random_state), saved
             )
 
-    def _keep_weights(self, shared: Shared, totals: Totals, genes: pd.Index) -> Rows:
-        """The final weights, from every cell's votes. Returns the factors by falling share."""
-        weights, pseudocounts = posterior(totals.tally, shared.weights)
-        shared = replace(shared, weights=weights, pseudocounts=pseudocounts)
-        order = np.argsort(-totals.gene_counts @ weights, kind="stable")
-        names = [f"factor_{k + 1}" for k in range(len(order))]
-        self._shared, self.n_factors_ = shared.reordered(order), len(order)
-        self._gene_shares = totals.gene_counts / totals.gene_counts.sum()
-        self.weights_ = pd.DataFrame(self._shared.weights, genes, names)
-        self.weights_sd_ = pd.DataFrame(weight_sd(totals.tally, shared)[:, order], genes, names)
-        self.genes_ = gene_table(self.weights_, self.weights_sd_, totals.gene_counts)
-        return order
+    def _keep_genes(self, results: GeneResults) -> None:
+        self.n_factors_ = len(results.factor_order)
+        self.weights_ = results.weights
+        self.weights_sd_ = results.weights_sd
+        self.genes_ = results.genes
+        self._params = results.params
+        self._gene_shares = results.gene_shares
 
-    def _keep_cells(
-        self, source: Molecules, store: CellStore, geometry: Geometry, swept: Swept, order: Rows
-    ) -> None:
-        self._atlas = Atlas.of(swept.blocks, order, store.cells.index)
-        shares = pd.DataFrame(swept.shares[:, order], swept.cells.index, self.weights_.columns)
-        self.cells_, self.skipped_cells_ = cell_tables(
-            store, swept.cells, shares, self.min_molecules
+    def _keep_cells(self, results: CellResults) -> None:
+        self.cells_ = results.cells
+        self.skipped_cells_ = results.skipped_cells
+        self.types_ = results.types
+        self.factors_ = results.factors
+        self.profiles_ = results.profiles
+        self.examples_ = results.examples
+        self.n_read_ = results.n_read
+        self.formats_ = results.formats
+        self.dropped_ = results.dropped
+        self.notes_: list[str] = results.notes
+        self._fitted_cells = results.fitted_cells
+        self._spillover = results.spillover
+
+    def _by_factor(
+        self,
+        points: pd.DataFrame | Molecules,
+        answer: Callable[[FittedBlock, Located, Rows], Floats],
+    ) -> pd.DataFrame:
+        check_is_fitted(self)
+        table = _as_table(points)
+        values = self._fitted_cells.evaluate(
+            table, self.dimensions, self.n_factors_, answer, self.n_jobs
         )
-        self.factors_ = pd.DataFrame(
-            np.exp(self._shared.log_scales),
-            self.weights_.columns.rename("factor"),
-            SCALE_NAMES[: self.dimensions],
-        )
-        counts = swept.totals.gene_counts
-        self.factors_.insert(0, "share", counts @ self._shared.weights / counts.sum())
-        self._spillover, self.types_ = store.spillover, store.types
-        self.n_read_, self.formats_ = source.n_read, source.formats
-        self.dropped_, self.notes_ = describe_fit(source, store, geometry, swept, self.dimensions)
+        return pd.DataFrame(values, table.index, self.weights_.columns, copy=False)
 
-    def _describe(self, blocks: list[Block], store: CellStore) -> None:
-        """What the learning blocks, which are a fair sample of the cells, say of each factor."""
-        factors, names = self.factors_.index, self._atlas.names
-        profiles, patterns = describe_factors(self._atlas, len(blocks))
-        spillover = measure_spillover(blocks, names, self.cells_, self.weights_, store.share_chosen)
-        self.profiles_ = profiles.set_axis(self.weights_.columns, axis=1)
-        self.factors_ = patterns.join(spillover).set_axis(factors).join(self.factors_)
-        self.notes_ += spillover_notes(self.factors_)
-        self.examples_ = example_molecules(blocks, names, self.weights_.index)
+    def _weights_of(self, molecules: pd.DataFrame) -> tuple[Floats, Rows]:
+        """The weights, with the prior's mean last for unknown genes, and each molecule's row."""
+        check_is_fitted(self)
+        require_columns(molecules, ["gene"])
+        codes, labels = encode_labels(molecules["gene"])
+        rows = np.append(self.weights_.index.get_indexer(labels), -1)[codes]
+        prior = self._params.pseudocounts
+        return np.vstack([self._params.weights, prior / prior.sum()]), rows
+
+
+def _as_table(points: pd.DataFrame | Molecules) -> pd.DataFrame:
+    return points if isinstance(points, pd.DataFrame) else read_molecules(points).to_pandas()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from factorloom.cells.kernels.arrays import Floats
+from factorloom.cells.arrays import Floats, Integers
 from factorloom.cells.simulate import simulate_cells
 
 
@@ -33,7 +33,9 @@ def simulate_samples(
     return pd.concat(tables, ignore_index=True)
 
 
-def move_genes(weights: Floats, genes: Any, random: np.random.Generator, by: float = 0.5) -> Floats:
+def move_genes(
+    weights: Floats, genes: Integers | slice, random: np.random.Generator, by: float = 0.5
+) -> Floats:
     """Move these rows part of the way to a factor, drawn from all but their leading one."""
     moved, n_factors = np.array(weights), weights.shape[1]
     leading = moved[genes].argmax(axis=1)

@@ -1,16 +1,19 @@
-"""Molecules in any order, served block by block: from memory, or from a file sorted by block."""
+"""Regrouping molecules into blocks: the plan of which cells go where, and the rows that follow it.
+
+Rows come in any order, and are served from memory, or from a file sorted by block.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import shapely
 from numpy.typing import NDArray
 
+from factorloom.cells.arrays import Integers
 from factorloom.cells.geometry.blocks import grid_side
 from factorloom.cells.geometry.hulls import CellPoints
 from factorloom.cells.settings import USUAL_FACTORS
@@ -29,12 +32,17 @@ ENOUGH_BLOCKS, LARGE_BLOCK_SIZE = 8, 500_000
 # With more values than this at a node of the plane, they grow less, so that memory stays the same.
 USUAL_VALUES = 6
 # Learning takes cells until it has all of these, or all the cells, but no more than the most.
+# 300 molecules of a gene give its weights to about 1 / sqrt(300); the final pass uses all the rest.
 LEARNING_MOLECULES, LEARNING_CELLS, LEARNING_PER_GENE = 200_000, 48, 300
 MOST_LEARNING_CELLS = 10_000
 # A group of cells, such as a sample or a cell type, gets this many of them if there is room.
 LEARNING_PER_GROUP = 50
 # A task takes this share of the blocks still to do, but no more than the most.
 TASK_SHARE, MOST_TASK_BLOCKS = 1 / 16, 3
+# Rows are sorted this many at a time, or enough that each block gets a piece worth a write.
+SORTED_ROWS, LEAST_PIECE = 1 << 22, 256
+
+Indices = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,7 @@ def choose_learning_cells(
         chance = np.maximum(chance, _group_chance(column.iloc[cells], n_learning))
     extra = np.minimum(chance, 1) - even
     chance = even + extra * n_learning / max(extra.sum(), n_learning)
-    # Every so-manyth cell, with like cells side by side, leaves no kind of cell to luck.
+    # Systematic sampling, with like cells side by side, so that each kind gets its share.
     order = np.argsort(chance, kind="stable")
     chosen = np.zeros(len(cells), bool)
     chosen[order] = np.diff(np.floor(np.cumsum(chance[order]) + 0.5), prepend=0) > 0
@@ -152,14 +160,8 @@ def _split(
     return blocks
 
 
-Indices = NDArray[np.int32]
-
-# Rows are sorted this many at a time, or enough that each block gets a piece worth a write.
-SORTED_ROWS, LEAST_PIECE = 1 << 22, 256
-
-
 @dataclass(frozen=True)
-class Roster:
+class BlockIndex:
     """A block's cells, as in `CellPoints` but with packed shapes, and the first one's place."""
 
     cells: NDArray[np.int64]
@@ -175,7 +177,7 @@ class Roster:
         return np.frombuffer(json.dumps([*lists, self.first]).encode(), np.uint8)
 
     @classmethod
-    def from_bytes(cls, raw: NDArray[np.uint8]) -> "Roster":
+    def from_bytes(cls, raw: NDArray[np.uint8]) -> "BlockIndex":
         cells, starts, outlines, nuclei, samples, first = json.loads(raw.tobytes())
         shapes = shapely.from_wkb(np.array([outlines, nuclei], object))
         return cls(
@@ -183,9 +185,9 @@ class Roster:
         )
 
     def gather(self, pieces: Iterable[tuple[Batch, Indices]], codes: "Codes | None") -> CellPoints:
-        """Put the given rows of each batch cell by cell. Without `codes`, they are translated."""
+        """Put the given rows of each batch cell by cell. Rows from a file need no `codes`."""
         cursor, size = self.starts[:-1].copy(), self.starts[-1]
-        columns: dict[str, Any] = {}
+        columns: dict[str, np.ndarray] = {}
         for batch, rows in pieces:
             places = batch["cell"].take(rows)
             places = places if codes is None else codes.place.take(places)
@@ -195,16 +197,24 @@ class Roster:
                     columns[name] = np.empty(size, float if name in "xyz" else batch[name].dtype)
                 _move(frozen(batch[name]), rows, places, columns[name])
         gene = columns["gene"] if codes is None else codes.gene.take(columns["gene"])
-        x, y, z, flags = map(columns.get, ("x", "y", "z", "in_nucleus"))
-        given: Any = (x, y, z, gene.astype(np.uint16, copy=False), flags)
-        shapes = unpack(self.outlines), unpack(self.nuclei)
-        return CellPoints(self.cells, self.starts, *shapes, self.samples, *given)
+        return CellPoints(
+            cells=self.cells,
+            starts=self.starts,
+            outlines=unpack(self.outlines),
+            nuclei=unpack(self.nuclei),
+            samples=self.samples,
+            x=columns["x"],
+            y=columns["y"],
+            z=columns.get("z"),
+            gene=gene.astype(np.uint16, copy=False),
+            in_nucleus=columns.get("in_nucleus"),
+        )
 
 
 class Codes:
     """What the input's codes stand for in a fit. Each is -1 for a cell or gene not in use."""
 
-    def __init__(self, plan: Plan, planned: NDArray[Any], n_cells: int, gene: NDArray[Any]) -> None:
+    def __init__(self, plan: Plan, planned: Integers, n_cells: int, gene: Integers) -> None:
         self.n_blocks, self.gene = len(plan), gene.astype(np.int32)
         self.place, self.block = np.full((2, n_cells), -1, np.int32)
         self.place[planned] = np.arange(len(planned))
@@ -225,13 +235,13 @@ class RowsInMemory:
         self._codes = codes
         self._indexed = list(zip(batches, run(codes.by_block, batches), strict=True))
 
-    def points(self, block: int, roster: Roster) -> CellPoints:
+    def points(self, block: int, index: BlockIndex) -> CellPoints:
         pieces = (
             (batch, rows[starts[block] : starts[block + 1]])
             for batch, (rows, starts) in self._indexed
             if starts[block + 1] > starts[block]
         )
-        return roster.gather(pieces, self._codes)
+        return index.gather(pieces, self._codes)
 
 
 class RowsOnDisk:
@@ -263,7 +273,7 @@ class RowsOnDisk:
                     ends[block] += piece.nbytes
                 advance(len(records))
 
-    def _sort(self, group: Sequence[Batch], codes: Codes) -> tuple[NDArray[Any], NDArray[Any]]:
+    def _sort(self, group: Sequence[Batch], codes: Codes) -> tuple[NDArray[np.uint8], Integers]:
         cell, gene = (np.concatenate([batch[name] for batch in group]) for name in ("cell", "gene"))
         rows, starts = codes.by_block({"cell": cell, "gene": gene})
         records = np.zeros(len(cell), self.dtype)
@@ -274,16 +284,16 @@ class RowsOnDisk:
         # Moving whole records misses the cache once for each row, and not for each column.
         return records.view(np.uint8).reshape(len(records), -1).take(rows, axis=0), starts
 
-    def points(self, block: int, roster: Roster) -> CellPoints:
-        return _read_block(self.file, int(self.offsets[block]), self.dtype, roster)
+    def points(self, block: int, index: BlockIndex) -> CellPoints:
+        return _read_block(self.file, int(self.offsets[block]), self.dtype, index)
 
-    def share(self, rosters: Iterable[Roster]) -> list["SharedBlock"]:
-        """Add every block's roster to the file, so that the file is all that a worker needs."""
-        stored = [self.file.append(roster.to_bytes()) for roster in rosters]
+    def share(self, indexes: Iterable[BlockIndex]) -> list["SharedBlock"]:
+        """Add every block's index to the file, so that the file is all that a worker needs."""
+        stored = [self.file.append(index.to_bytes()) for index in indexes]
         self.file.sync()
         return [
-            SharedBlock(Path(self.file.name), offset, self.dtype, (roster.offset, roster.shape[0]))
-            for offset, roster in zip(self.offsets[:-1].tolist(), stored, strict=True)
+            SharedBlock(Path(self.file.name), offset, self.dtype, (index.offset, index.shape[0]))
+            for offset, index in zip(self.offsets[:-1].tolist(), stored, strict=True)
         ]
 
 
@@ -293,19 +303,21 @@ class SharedBlock:
 
     path: Path
     offset: int
-    dtype: np.dtype[Any]
-    roster: tuple[int, int]  # offset and size
+    dtype: np.dtype[np.void]
+    index: tuple[int, int]  # offset and size
 
     def __call__(self) -> CellPoints:
         file = RawFile.open(self.path)
-        roster = Roster.from_bytes(file.read(*self.roster))
-        return _read_block(file, self.offset, self.dtype, roster)
+        index = BlockIndex.from_bytes(file.read(*self.index))
+        return _read_block(file, self.offset, self.dtype, index)
 
 
-def _read_block(file: RawFile, offset: int, dtype: Any, roster: Roster) -> CellPoints:
-    records = np.asarray(StoredArray(file, offset, dtype, (int(roster.starts[-1]),)))
-    batch = {name: records[name] for name in dtype.names}
-    return roster.gather([(batch, np.arange(len(records), dtype=np.int32))], None)
+def _read_block(
+    file: RawFile, offset: int, dtype: np.dtype[np.void], index: BlockIndex
+) -> CellPoints:
+    records = np.asarray(StoredArray(file, offset, dtype, (int(index.starts[-1]),)))
+    batch = {name: records[name] for name in dtype.names or ()}
+    return index.gather([(batch, np.arange(len(records), dtype=np.int32))], None)
 
 
 def _in_groups(batches: Sequence[Batch], n_rows: int) -> Iterator[Sequence[Batch]]:
@@ -315,7 +327,9 @@ def _in_groups(batches: Sequence[Batch], n_rows: int) -> Iterator[Sequence[Batch
         yield batches[group[0] : group[-1] + 1]
 
 
-def sum_by_cell(batches: Iterable[Batch], values: NDArray[np.int64], n_cells: int) -> NDArray[Any]:
+def sum_by_cell(
+    batches: Iterable[Batch], values: NDArray[np.int64], n_cells: int
+) -> NDArray[np.int64]:
     """For each cell, the sum over its molecules of their gene's value."""
     sums = np.zeros(n_cells, np.int64)
     for batch in batches:
@@ -324,14 +338,21 @@ def sum_by_cell(batches: Iterable[Batch], values: NDArray[np.int64], n_cells: in
 
 
 @compiled
-def _add_values(cell: Any, gene: Any, values: Any, sums: Any) -> None:
+def _add_values(cell: Integers, gene: Integers, values: Integers, sums: Integers) -> None:
     for row in range(len(cell)):
         if cell[row] >= 0:
             sums[np.uint32(cell[row])] += values[np.uint32(gene[row])]
 
 
 @compiled
-def _order_rows(cell: Any, gene: Any, blocks: Any, genes: Any, cursor: Any, rows: Any) -> None:
+def _order_rows(
+    cell: Integers,
+    gene: Integers,
+    blocks: Integers,
+    genes: Integers,
+    cursor: Integers,
+    rows: Integers,
+) -> None:
     """A counting sort of the rows in use by block. `cursor[b]` ends at the start of block b."""
     for row in range(len(cell)):
         block = blocks[np.uint32(cell[row])] if cell[row] >= 0 else -1
@@ -347,7 +368,7 @@ def _order_rows(cell: Any, gene: Any, blocks: Any, genes: Any, cursor: Any, rows
 
 
 @compiled
-def _take_slots(places: Any, first: int, cursor: Any) -> None:
+def _take_slots(places: Integers, first: int, cursor: Integers) -> None:
     """Replace each row's place in the plan by the next free slot of its cell."""
     for row in range(len(places)):
         cell = np.uint32(places[row] - first)
@@ -356,6 +377,6 @@ def _take_slots(places: Any, first: int, cursor: Any) -> None:
 
 
 @compiled
-def _move(values: Any, rows: Any, slots: Any, target: Any) -> None:
+def _move(values: np.ndarray, rows: Integers, slots: Integers, target: np.ndarray) -> None:
     for index in range(len(rows)):
         target[np.uint32(slots[index])] = values[np.uint32(rows[index])]

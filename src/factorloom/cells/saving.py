@@ -1,27 +1,26 @@
 """What a FISHFactor model file holds. docs/model-file.md describes it."""
 
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from factorloom.cells.fitted.cells import MOST_HELD, Atlas
-from factorloom.cells.model.parameters import Shared
+from factorloom.cells.arrays import Floats
+from factorloom.cells.fitted.cells import MOST_HELD, FittedCells
+from factorloom.cells.model.prior import GlobalParams
 from factorloom.io.model_file import (
     create_model,
-    fill,
     from_tree,
     open_model,
     read_tree,
     to_tree,
     write_tree,
 )
-from factorloom.io.stored_arrays import read_records, write_records
-from factorloom.tissue.cleaning import model_from_tree, model_to_tree, own_columns
-
-if TYPE_CHECKING:
-    from factorloom.cells.estimator import FISHFactor
+from factorloom.io.stored_arrays import Record, read_records, write_records
+from factorloom.tissue.cleaning import SectionModel, model_from_tree, model_to_tree, own_columns
 
 KIND = "FISHFactor"
 
@@ -60,64 +59,80 @@ RESULTS = {
     "notes": "notes_",
     "converged": "converged_",
     "n_iter": "n_iter_",
+    "objective": "objective_",
 }
 CELL_COLUMNS = ("sample", "molecules", "area", "fit", "x", "y")
-SHARED = {
+PARAMS = {
     "weights": "weights",
     "pseudocounts": "pseudocounts",
     "log_scales": "log_scales",
     "profiles": "profiles",
     "smoothness": "smoothness",
 }
-ATLAS = {"factor_order": "factor_order", "names": "names", "homes": "homes"}
+FITTED_CELLS = {"factor_order": "factor_order", "names": "names", "homes": "cell_index"}
 
 
-def save(model: "FISHFactor", path: str | PathLike[str]) -> None:
-    settings = to_tree(model, SETTINGS)
-    if model.genes is not None:
-        settings["genes"] = [model.genes] if isinstance(model.genes, str) else list(model.genes)
-    if not isinstance(model.spillover, str):
+@dataclass(frozen=True)
+class SavedModel:
+    settings: dict[str, Any]  # by the names of the estimator's parameters
+    results: dict[str, Any]  # by the names of its attributes
+    params: GlobalParams
+    gene_shares: Floats
+    fitted_cells: FittedCells
+    spillover: SectionModel | None
+
+
+def save(model: SavedModel, path: str | PathLike[str]) -> None:
+    settings = {key: model.settings[name] for key, name in SETTINGS.items()}
+    genes = settings["genes"]
+    if genes is not None:
+        settings["genes"] = [genes] if isinstance(genes, str) else list(genes)
+    if not isinstance(settings["spillover"], str):
         settings["spillover"] = "auto"  # which goes on from the saved types
+    results = {key: model.results[name] for key, name in RESULTS.items()}
     tree = {
         "settings": settings,
-        "results": to_tree(model, RESULTS) | {"cells": _cells(model)},
-        "shared": to_tree(model._shared, SHARED),
-        "gene_shares": model._gene_shares,
-        "atlas": to_tree(model._atlas, ATLAS),
-        "spillover": model._spillover and model_to_tree(model._spillover),
+        "results": results | {"cells": _own_cell_columns(results)},
+        "shared": to_tree(model.params, PARAMS),
+        "gene_shares": model.gene_shares,
+        "atlas": to_tree(model.fitted_cells, FITTED_CELLS),
+        "spillover": model.spillover and model_to_tree(model.spillover),
     }
     with create_model(path, KIND) as root:
         write_tree(root, tree)
-        write_records(root.create_group("blocks"), model._atlas.blocks)
+        write_records(root.create_group("blocks"), model.fitted_cells.blocks)
 
 
-def _cells(model: "FISHFactor") -> pd.DataFrame:
-    cells, found = model.cells_, [] if model.types_ is None else ["type", "foreign_share"]
-    # Where the input has a column of such a name, the fit's own had made way for it.
-    cells = cells.assign(**{n: cells[f"{n}_found"] for n in found if f"{n}_found" in cells})
-    return own_columns(cells, [*CELL_COLUMNS, *found, *model.weights_])
-
-
-def load(estimator: type["FISHFactor"], path: str | PathLike[str]) -> "FISHFactor":
+def load(path: str | PathLike[str]) -> SavedModel:
     with open_model(path, KIND) as root:
         tree = read_tree(root)
         if root.attrs["format_version"] == 1:
             tree = _from_format_1(tree)
         blocks = read_records(root["blocks"], Path(path).expanduser(), MOST_HELD)
-        model = estimator(**from_tree(tree["settings"], SETTINGS))
-        fill(model, tree["results"], RESULTS)
-        model._shared = Shared(**from_tree(tree["shared"], SHARED))
-        model._gene_shares = tree["gene_shares"]
-        model._atlas = Atlas(blocks, **from_tree(tree["atlas"], ATLAS))
-        model._spillover = tree["spillover"] and model_from_tree(tree["spillover"])
-    return model
+        return SavedModel(
+            settings=from_tree(tree["settings"], SETTINGS),
+            results=from_tree(tree["results"], RESULTS),
+            params=GlobalParams(**from_tree(tree["shared"], PARAMS)),
+            gene_shares=tree["gene_shares"],
+            fitted_cells=FittedCells(blocks, **from_tree(tree["atlas"], FITTED_CELLS)),
+            spillover=tree["spillover"] and model_from_tree(tree["spillover"]),
+        )
 
 
-def _from_format_1(tree: dict[str, Any]) -> dict[str, Any]:
+def _own_cell_columns(results: Record) -> pd.DataFrame:
+    """The table of cells without the input's columns, which may be confidential."""
+    cells = results["cells"]
+    found = [] if results["types"] is None else ["type", "foreign_share"]
+    # Where the input has a column of such a name, the fit's own had made way for it.
+    cells = cells.assign(**{n: cells[f"{n}_found"] for n in found if f"{n}_found" in cells})
+    return own_columns(cells, [*CELL_COLUMNS, *found, *results["weights"]])
+
+
+def _from_format_1(tree: Record) -> Record:
     """Its weights were learned with spill-over, so it goes on answering with it."""
     results = {key.removesuffix("_"): value for key, value in tree["results"].items()}
     return tree | {
         "settings": tree["settings"] | {"spillover": "keep"},
-        "results": results | {"types": None},
+        "results": results | {"types": None, "objective": np.empty(0)},
         "spillover": None,
     }

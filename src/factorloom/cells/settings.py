@@ -1,8 +1,10 @@
-"""What FISHFactor's settings may be."""
+"""FISHFactor's settings: those that learning takes, and what each may be."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from math import inf
 from numbers import Integral, Real
-from typing import Any, Self
+from typing import Literal
 
 from factorloom.errors import InputError
 
@@ -13,6 +15,20 @@ USUAL_FACTORS = 3
 FEWEST_MOLECULES = 4
 
 
+@dataclass(frozen=True)
+class FitSettings:
+    """The estimator's settings of the same names, with the seed that `random_state` gave."""
+
+    n_factors: int | Literal["auto"]
+    max_factors: int
+    dimensions: int
+    smoothness: float
+    max_iter: int
+    tol: float
+    device: str
+    seed: int
+
+
 def _whole(value: object, least: int, most: float = inf) -> bool:
     return isinstance(value, Integral) and least <= int(value) <= most
 
@@ -21,7 +37,7 @@ def _not_negative(value: object) -> bool:
     return isinstance(value, Real) and float(value) >= 0
 
 
-_RULES: dict[str, tuple[Any, str]] = {
+_RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     "n_factors": (
         lambda value: value == "auto" or _whole(value, 1, MAX_FACTORS),
         f'"auto" or a whole number from 1 to {MAX_FACTORS}',
@@ -45,10 +61,3 @@ def check_settings(**settings: object) -> None:
     for name, value in settings.items():
         if name in _RULES and not _RULES[name][0](value):
             raise InputError(f"{name} must be {_RULES[name][1]}, not {value!r}.")
-
-
-class Summable:
-    """Gives a dataclass `+`, field by field."""
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(*(mine + vars(other)[name] for name, mine in vars(self).items()))

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
 from scipy.ndimage import gaussian_filter
 from scipy.optimize import linear_sum_assignment
 
-from factorloom.cells.kernels.arrays import Floats
+from factorloom.cells.arrays import Floats, Integers
 from factorloom.errors import InputError, name_some
 
-if TYPE_CHECKING:
-    from factorloom.cells.estimator import FISHFactor
-
+# Along a side of an image, as in the paper's simulations.
 PIXELS = 50
+
+
+class Fit(Protocol):
+    """What scoring needs of a fitted FISHFactor."""
+
+    weights_: pd.DataFrame
+    cells_: pd.DataFrame
+
+    def factors_at(self, points: pd.DataFrame) -> pd.DataFrame: ...
 
 
 @dataclass(frozen=True)
@@ -37,11 +44,20 @@ class SimulatedCells:
     factors: Floats
     outlines: pd.DataFrame | None = None
 
-    def score(self, model: "FISHFactor") -> tuple[float, float]:
+    def score(self, model: Fit) -> tuple[float, float]:
         """The weight r and the factor r of a fit, over the cells that it holds.
 
         Factors are matched by the Hungarian method. Weight r is the mean Pearson correlation of
         the columns of weights, and factor r the mean over cells and factors at `points`.
+
+        Parameters
+        ----------
+        model : FISHFactor
+            Fitted to these molecules, or to some of them.
+
+        Returns
+        -------
+        weight_r, factor_r : float
         """
         true, fitted = self.weights.loc[model.weights_.index], model.weights_
         agreement = np.corrcoef(true.T, fitted.T)[: true.shape[1], true.shape[1] :]
@@ -88,8 +104,27 @@ def simulate_painted(
 ) -> SimulatedCells:
     """Cells on the unit square, by the protocol of Walter, Stegle and Velten (2023).
 
-    Each factor of each cell is one of the square `patterns` (pattern, y, x), scaled to a maximum
-    of 1, turned and flipped. Gene d has `intensity * w_d . z` molecules per unit area.
+    Each factor of each cell is one of the `patterns`, scaled to a maximum of 1, turned and flipped.
+
+    Parameters
+    ----------
+    n_cells, n_genes, n_factors : int
+    intensity : float
+        Gene d has `intensity * w_d . z` molecules per unit area.
+    patterns : array of shape (patterns, pixels, pixels), optional
+        By default, 50 images of blurred brush strokes are drawn.
+    random_state : int or None
+
+    Returns
+    -------
+    SimulatedCells
+        With a row of `molecules` for each molecule, and the true `weights`, genes x factors.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> fl.simulate_painted(2, 10, 3).weights.shape
+    (10, 3)
     """
     random = np.random.default_rng(random_state)
     images = draw_patterns(50, random) if patterns is None else np.asarray(patterns, float)
@@ -170,13 +205,36 @@ def simulate_cells(
 
     Parameters
     ----------
-    molecules : the mean number in a cell.
-    patterns : one for each factor, from nucleus, cytoplasm, focus, perinuclear, edge, uniform,
-        and (differing in depth only) apical and basal.
-    weights : genes x factors; by default drawn as in the paper.
-    abundance : each gene's relative count; by default log-normal.
-    elongation : a cell's length over its width.
-    dimensions : 3 keeps the z column.
+    n_cells, n_genes : int
+    molecules : float
+        The mean number in a cell.
+    patterns : list of str
+        One for each factor, from nucleus, cytoplasm, focus, perinuclear, edge, uniform, and
+        (differing in depth only) apical and basal.
+    weights : array of shape (genes, factors), optional
+        By default drawn as in the paper.
+    abundance : array of shape (genes,), optional
+        Each gene's relative count; by default log-normal.
+    elongation : float
+        A cell's length over its width.
+    dimensions : 2 or 3
+        3 keeps the z column.
+    random_state : int or None
+
+    Returns
+    -------
+    SimulatedCells
+        With a row of `molecules` for each molecule, the `outlines` of cells and nuclei, and the
+        true `weights`, genes x factors.
+
+    Examples
+    --------
+    >>> import factorloom as fl
+    >>> cells = fl.simulate_cells(4, 20, molecules=300)
+    >>> list(cells.molecules.columns)
+    ['x', 'y', 'gene', 'cell']
+    >>> cells.weights.shape
+    (20, 3)
     """
     if unknown := set(patterns) - set(PATTERNS):
         raise InputError(f"Unknown pattern {name_some(unknown)}. Use: {', '.join(PATTERNS)}.")
@@ -244,7 +302,7 @@ def _table(by_cell: Sequence[Floats]) -> pd.DataFrame:
 
 
 def _assemble(
-    drawn: Sequence[tuple[Floats, Any]],
+    drawn: Sequence[tuple[Floats, Integers]],
     shares: Floats,
     points: Sequence[Floats],
     factors: Sequence[Floats],

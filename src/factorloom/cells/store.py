@@ -1,21 +1,29 @@
 """The molecules that a fit uses, regrouped into blocks of cells."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from operator import add
-from typing import Any, TypeVar
+from os import PathLike
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
+from shapely.geometry.base import BaseGeometry
 
 from factorloom.backend import Backend, Checkpoints, run_tasks
 from factorloom.cells import regrouping
-from factorloom.cells.geometry.blocks import DEPTH_NODES, Block, Geometry, prepare_block, survey
+from factorloom.cells.geometry.blocks import (
+    DEPTH_NODES,
+    Block,
+    Imaging,
+    estimate_imaging,
+    prepare_block,
+)
 from factorloom.cells.geometry.hulls import CellPoints
-from factorloom.cells.kernels.molecule import MAX_GENES, genes_of
+from factorloom.cells.kernels import MAX_GENES, genes_of
 from factorloom.cells.regrouping import (
     choose_learning_cells,
     plan_blocks,
@@ -24,6 +32,7 @@ from factorloom.cells.regrouping import (
 )
 from factorloom.cells.settings import USUAL_FACTORS
 from factorloom.errors import InputError, name_some
+from factorloom.io.molecules.outlines import Outlines
 from factorloom.io.molecules.reader import Molecules
 from factorloom.io.stored_arrays import RawFile, checksum
 from factorloom.labels import chosen_labels
@@ -33,8 +42,29 @@ from factorloom.tissue.cleaning import SectionModel
 from factorloom.tissue.estimator import Spillover
 from factorloom.tissue.origins import Cleaned, read_native, read_whole
 
+if TYPE_CHECKING:
+    from spatialdata import SpatialData
+
 # Counting and sorting wait on memory, and more threads would mostly take more of it.
 MOST_THREADS = 2
+# Samples cannot share factors where less of their molecules than this are of common genes.
+LEAST_IN_COMMON = 0.1
+# A gene with fewer molecules in one sample may be missing from another by chance: at an equal
+# rate, with probability exp(-5), or under 1%.
+SURELY_MEASURED = 5
+
+# What `read_molecules` takes as molecules and as outlines, and `cell_filter` as cells.
+_Source: TypeAlias = "str | PathLike[str] | pd.DataFrame | Molecules | SpatialData"
+MoleculeInput: TypeAlias = "_Source | Sequence[_Source] | Mapping[str, _Source]"
+_Shapes: TypeAlias = str | PathLike[str] | pd.DataFrame | pd.Series | np.ndarray | Outlines
+OutlineInput: TypeAlias = (
+    _Shapes | Sequence[_Shapes] | Mapping[Hashable, _Shapes | BaseGeometry] | bool | None
+)
+CellChoice = Hashable | Iterable[Hashable] | Callable[[pd.DataFrame], ArrayLike] | None
+
+Sum = TypeVar("Sum")
+
+_NO_CHECKPOINTS = Checkpoints()
 
 
 @dataclass(frozen=True)
@@ -69,56 +99,80 @@ class CellStore:
     """
 
     def __init__(self, cleaned: Cleaned, selection: Selection) -> None:
-        held, molecules = cleaned.held, cleaned.held.source
-        self.backend, self.has_z, self._checksums = held.backend, held.has_z, held.checksums
-        self.notes, self.spillover, self.types = cleaned.notes, cleaned.model, cleaned.types
+        held = cleaned.held
         if selection.dimensions == 3 and not held.has_z:
             raise InputError("A fit in 3 dimensions needs a z column. Add one, or use 2.")
+        self.selection = selection
+        self.backend = held.backend
+        self.has_z = held.has_z
+        self.notes = cleaned.notes
+        self.spillover = cleaned.model
+        self.types = cleaned.types
+        self._checksums = held.checksums
+
+        cell_codes = self._choose_cells(cleaned)
+        gene_totals = pd.Series(held.by_gene[held.genes], held.gene_names)
+        self.genes = _choose_genes(gene_totals, len(held.cells), selection)
+        with block_threads(self.backend.n_jobs, MOST_THREADS) as run:
+            self._make_blocks(cleaned, cell_codes, run)
+
+        n_chosen = held.by_cell[cell_codes].sum()
+        self.dropped = {
+            **held.source.dropped,
+            "spill-over": cleaned.n_removed,
+            "in a cell that was not chosen": int(held.by_cell.sum() - n_chosen),
+            "of a gene that is not used": int(n_chosen - self.counts.sum()),
+        }
+
+    def _choose_cells(self, cleaned: Cleaned) -> NDArray[np.int64]:
+        """Keep the chosen cells' table, samples and shapes. Returns their codes in the input."""
+        held, choose = cleaned.held, self.selection.cells
+        chosen = slice(None) if choose is None else choose(cleaned.cells)
+        self.cells = cleaned.cells[chosen]
+        self.share_chosen = len(self.cells) / len(held.cells)
+        self.foreign_share = 0.0
+        if cleaned.foreign_share is not None and len(self.cells):
+            self.foreign_share = float(cleaned.foreign_share[chosen].mean())
+        samples = self.cells["sample"]
+        self._samples, self.sample_names = pd.factorize(samples, use_na_sentinel=False)
+        self.counted = set(self._samples[samples.isin(held.source.counted)].tolist())
+        self._outlines, self._nuclei = held.shapes(self.cells.index)
+        return held.cells[chosen]
+
+    def _make_blocks(self, cleaned: Cleaned, cell_codes: NDArray[np.int64], run: Mapper) -> None:
+        """Count each cell's molecules, plan the blocks, and regroup the rows to match."""
+        held, selection = cleaned.held, self.selection
         used = {*"xyz"[: selection.dimensions], "gene", "cell", "in_nucleus"}
         batches = [{name: batch[name] for name in used & set(batch)} for batch in held.batches]
-        seen, by_gene, by_cell, self.cells = held.cells, held.by_gene, held.by_cell, cleaned.cells
-        chosen = slice(None) if selection.cells is None else selection.cells(self.cells)
-        seen, self.cells, self.foreign_share = seen[chosen], self.cells[chosen], 0.0
-        if cleaned.foreign_share is not None and len(seen):
-            self.foreign_share = float(cleaned.foreign_share[chosen].mean())
-        self.device, self.share_chosen = selection.device, len(seen) / len(held.cells)
-        self.dropped = {**molecules.dropped, "spill-over": cleaned.n_removed}
-        self.dropped["in a cell that was not chosen"] = int(by_cell.sum() - by_cell[seen].sum())
-        gene_totals = pd.Series(by_gene[held.genes], held.gene_names)
-        self.genes = _choose_genes(gene_totals, len(held.cells), selection)
-        gene_row = self.genes.get_indexer(molecules.gene_names)
-        self._samples, self.sample_names = pd.factorize(self.cells["sample"], use_na_sentinel=False)
-        self.counted = set(self._samples[self.cells["sample"].isin(molecules.counted)].tolist())
-        self._outlines, self._nuclei = held.shapes(self.cells.index)
+        gene_row = self.genes.get_indexer(held.source.gene_names)
+        by_gene, n_codes = held.by_gene, len(held.by_cell)
 
-        with block_threads(self.backend.n_jobs, MOST_THREADS) as run:
+        def sum_by_cell(gene_values: np.ndarray) -> NDArray[np.int64]:
+            values = (gene_values * (gene_row >= 0)).astype(np.int64)
+            add_up = partial(regrouping.sum_by_cell, values=values, n_cells=n_codes)
+            return np.add(*run(add_up, [batches[::2], batches[1::2]]))[cell_codes]
 
-            def summed(values: NDArray[Any]) -> NDArray[np.int64]:
-                values = (values * (gene_row >= 0)).astype(np.int64)
-                add_up = partial(regrouping.sum_by_cell, values=values, n_cells=len(by_cell))
-                return np.add(*run(add_up, [batches[::2], batches[1::2]]))[seen]
-
-            self.counts = summed(by_gene > 0) if by_gene[gene_row < 0].any() else by_cell[seen]
-            if self.counts.max(initial=0) < selection.min_molecules <= by_cell[seen].max(initial=0):
-                raise InputError(
-                    f"Only {np.count_nonzero(by_gene[gene_row >= 0]):,} of the input's "
-                    f"{np.count_nonzero(by_gene):,} genes are in the model, and no cell has the "
-                    f"{selection.min_molecules} molecules of them that a fit needs."
-                )
-            cells = usable_cells(self.counts, selection.min_molecules)
-            # Whole numbers add up to the same in any order.
-            rarity = partial(summed, (1 << 36) // np.maximum(by_gene, 1))
-            learning = choose_learning_cells(
-                cells, self.counts, len(self.genes), selection.n_factors, rarity, self.cells
+        all_counts = held.by_cell[cell_codes]
+        self.counts = sum_by_cell(by_gene > 0) if by_gene[gene_row < 0].any() else all_counts
+        if self.counts.max(initial=0) < selection.min_molecules <= all_counts.max(initial=0):
+            raise InputError(
+                f"Only {np.count_nonzero(by_gene[gene_row >= 0]):,} of the input's "
+                f"{np.count_nonzero(by_gene):,} genes are in the model, and no cell has the "
+                f"{selection.min_molecules} molecules of them that a fit needs."
             )
-            n_values = selection.n_factors * (DEPTH_NODES if selection.dimensions == 3 else 1)
-            self.plan = plan_blocks(cells, learning, self.counts, n_values, selection.device)
-            self._codes = regrouping.Codes(self.plan, seen[self.plan.order], len(by_cell), gene_row)
-            self._rows = self._regroup(batches, held.has_spilled, run)
-        self.dropped["of a gene that is not used"] = int(by_cell[seen].sum() - self.counts.sum())
+        cells = usable_cells(self.counts, selection.min_molecules)
+        # 1 / total in fixed point, since whole numbers add up to the same in any order.
+        rarity = partial(sum_by_cell, (1 << 36) // np.maximum(by_gene, 1))
+        learning = choose_learning_cells(
+            cells, self.counts, len(self.genes), selection.n_factors, rarity, self.cells
+        )
+        n_values = selection.n_factors * (DEPTH_NODES if selection.dimensions == 3 else 1)
+        self.plan = plan_blocks(cells, learning, self.counts, n_values, selection.device)
+        self._codes = regrouping.Codes(self.plan, cell_codes[self.plan.order], n_codes, gene_row)
+        self._rows = self._regroup(batches, held.has_spilled, run)
 
     def points(self, block: int) -> CellPoints:
-        return self._rows.points(block, self._roster(block))
+        return self._rows.points(block, self._block_index(block))
 
     def reader(self, block: int) -> Callable[[], CellPoints]:
         """`points` for later, or for a worker of the backend's cluster to call."""
@@ -129,7 +183,7 @@ class CellStore:
     @cached_property
     def _shared_blocks(self) -> list[regrouping.SharedBlock]:
         assert isinstance(self._rows, regrouping.RowsOnDisk)
-        return self._rows.share(map(self._roster, range(len(self.plan))))
+        return self._rows.share(map(self._block_index, range(len(self.plan))))
 
     def fingerprint(self) -> list[int]:
         """Checksums of all that `points` depends on, if the backend has a folder to resume from."""
@@ -150,11 +204,11 @@ class CellStore:
         sizes = np.add.reduceat(self.counts[self.plan.order], self.plan.starts[:-1])
         return regrouping.RowsOnDisk(batches, self._codes, sizes, file, run)
 
-    def _roster(self, block: int) -> regrouping.Roster:
+    def _block_index(self, block: int) -> regrouping.BlockIndex:
         first, last = self.plan.starts[block : block + 2].tolist()
         cells = self.plan.order[first:last]
         starts = np.concatenate([[0], np.cumsum(self.counts[cells])])
-        return regrouping.Roster(
+        return regrouping.BlockIndex(
             cells, starts, self._outlines[cells], self._nuclei[cells], self._samples[cells], first
         )
 
@@ -205,7 +259,7 @@ def open_store(
     return CellStore(read_native(source, backend, seed, saved, n_types), selection)
 
 
-def cell_filter(cells: Any) -> Callable[[pd.DataFrame], NDArray[np.bool_]] | None:
+def cell_filter(cells: CellChoice) -> Callable[[pd.DataFrame], NDArray[np.bool_]] | None:
     """From labels, or from a function of the table of cells that gives a boolean for each."""
     if cells is None:
         return None
@@ -222,18 +276,12 @@ def cell_filter(cells: Any) -> Callable[[pd.DataFrame], NDArray[np.bool_]] | Non
     return chosen
 
 
-# Samples cannot share factors where less of their molecules than this are of common genes.
-LEAST_IN_COMMON = 0.1
-# A gene with fewer molecules in one sample may be missing from another by chance.
-SURELY_MEASURED = 5
-
-
-def learning_blocks(store: CellStore) -> tuple[Geometry, list[Block]]:
+def learning_blocks(store: CellStore) -> tuple[Imaging, list[Block]]:
     """Prepare the learning blocks, and refuse input whose geometry makes no sense."""
     run = store.backend.run
     sample = list(run(store.points, range(store.plan.n_learning)))
-    geometry = survey(sample, store.counted)
-    blocks = list(filter(None, run(partial(prepare_block, geometry=geometry), sample)))
+    imaging = estimate_imaging(sample, store.counted)
+    blocks = list(filter(None, run(partial(prepare_block, imaging=imaging), sample)))
     if not blocks:
         raise InputError("Each cell's molecules lie on one line. Check the x and y columns.")
     misplaced = sum(block.n_misplaced for block in blocks)
@@ -244,7 +292,7 @@ def learning_blocks(store: CellStore) -> tuple[Geometry, list[Block]]:
             "checked. The outlines may be mirrored, shifted or in other units: convert them to "
             "the molecules' coordinates, or fit without them."
         )
-    return geometry, blocks
+    return imaging, blocks
 
 
 def check_panels(store: CellStore, blocks: list[Block]) -> None:
@@ -273,11 +321,6 @@ def check_panels(store: CellStore, blocks: list[Block]) -> None:
         linked |= joining
 
 
-Sum = TypeVar("Sum")
-
-_NO_CHECKPOINTS = Checkpoints()
-
-
 def map_blocks(
     function: Callable[[CellPoints], Sum | None],
     store: CellStore,
@@ -298,7 +341,8 @@ def map_blocks(
 
 
 def _add_up(
-    function: Callable[[CellPoints], Any], readers: Sequence[Callable[[], CellPoints]]
-) -> Any:
+    function: Callable[[CellPoints], Sum | None], readers: Sequence[Callable[[], CellPoints]]
+) -> Sum | None:
     results = filter(None, (function(read()) for read in readers))
-    return reduce(add, results, next(results, None))
+    first = next(results, None)
+    return None if first is None else reduce(add, results, first)

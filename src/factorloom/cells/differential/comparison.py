@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from factorloom.cells.arrays import Floats
 from factorloom.cells.differential.groups import Codes, Units, find_samples, find_units
 from factorloom.cells.differential.moderated import Noise, regress, shrunk_means
 from factorloom.cells.differential.shifts import (
     Absences,
+    BlockSums,
     Shifts,
-    Sums,
     anchored,
     contrasts,
     discount,
@@ -23,10 +24,9 @@ from factorloom.cells.differential.shifts import (
     sum_block,
     without_blends,
 )
-from factorloom.cells.geometry.blocks import Geometry, prepare_block
+from factorloom.cells.geometry.blocks import Imaging, prepare_block
 from factorloom.cells.geometry.hulls import CellPoints
-from factorloom.cells.kernels.arrays import Floats
-from factorloom.cells.model.parameters import Shared
+from factorloom.cells.model.prior import GlobalParams
 from factorloom.cells.store import CellStore, learning_blocks, map_blocks
 from factorloom.errors import InputError, name_some
 from factorloom.studies.effects.moderation import benjamini_hochberg
@@ -58,7 +58,7 @@ class Comparison:
 
 def compare_groups(
     store: CellStore,
-    shared: Shared,
+    params: GlobalParams,
     factors: pd.Index,
     by: str,
     replicate: str | None,
@@ -66,10 +66,10 @@ def compare_groups(
     reference: object,
 ) -> Comparison:
     units = find_units(store.cells, store.plan.order, by, replicate, covariates, reference)
-    measured = _measure(store, shared, factors, units.of_cell, units.group)
+    measured = _measure(store, params, factors, units.of_cell, units.group)
     shifts, basis = measured.shifts, measured.on_factors(contrasts(len(measured.kept)))
     noise = Noise.of(shifts, measured.weights, units)
-    found = regress(shifts.values, noise, measured.doubt, units)
+    found = regress(shifts.values, noise, measured.bias_variance, units)
     if np.isnan(found.p_values).all():
         raise InputError(
             f"No gene has molecules in enough samples of two groups of {units.by!r} to be tested. "
@@ -118,10 +118,12 @@ def compare_groups(
     )
 
 
-def shares_by_sample(store: CellStore, shared: Shared, factors: pd.Index, by: str) -> pd.DataFrame:
+def shares_by_sample(
+    store: CellStore, params: GlobalParams, factors: pd.Index, by: str
+) -> pd.DataFrame:
     """Samples x (factor, gene)."""
     of_cell, names = find_samples(store.cells, store.plan.order, by)
-    measured = _measure(store, shared, factors, of_cell, np.arange(len(names)))
+    measured = _measure(store, params, factors, of_cell, np.arange(len(names)))
     shares = measured.shares(names)
     shares.attrs["notes"] = measured.blend_notes()
     return shares
@@ -132,7 +134,7 @@ class _Measured:
     """Shifts among the factors that are `kept`, about the `weights` on those."""
 
     shifts: Shifts
-    doubt: Floats
+    bias_variance: Floats
     absences: Absences
     weights: Floats
     kept: Codes
@@ -156,10 +158,12 @@ class _Measured:
 
     def blend_notes(self) -> list[str]:
         blends = self.factors.delete(self.kept)
+        if blends.empty:
+            return []
         return [
             f"Only a blend of the other factors within each group: {', '.join(blends)}. Its "
             "weights were shared out among those, so that it hides no shift."
-        ] * (len(blends) > 0)
+        ]
 
     def absence_notes(self, units: Units) -> list[str]:
         return [
@@ -185,40 +189,40 @@ class _Measured:
 
 
 def _measure(
-    store: CellStore, shared: Shared, factors: pd.Index, of_cell: Codes, group: Codes
+    store: CellStore, params: GlobalParams, factors: pd.Index, of_cell: Codes, group: Codes
 ) -> _Measured:
     if len(factors) == 1:
         raise InputError(
             "The model has one factor, so all genes have the same weights in every group. To look "
             "for differences all the same, fit it with two factors or more."
         )
-    geometry = learning_blocks(store)[0]
+    imaging = learning_blocks(store)[0]
 
-    def one_pass(shared: Shared) -> Shifts:
-        n_genes, n_factors = shared.weights.shape
-        measure = partial(_sum_block, geometry, shared, of_cell, len(group))
+    def one_pass(params: GlobalParams) -> Shifts:
+        n_genes, n_factors = params.weights.shape
+        measure = partial(_sum_block, imaging, params, of_cell, len(group))
         parts = map_blocks(measure, store, range(len(store.plan)), "Measuring shifts in cells")
         return estimate_shifts(chain.from_iterable(parts), n_genes, len(group), n_factors - 1)
 
-    shifts = one_pass(shared)
-    shared, kept = without_blends(shared, *shifts.factor_covariances(group))
+    shifts = one_pass(params)
+    params, kept = without_blends(params, *shifts.factor_covariances(group))
     if len(kept) < len(factors):
-        shifts = one_pass(shared)
+        shifts = one_pass(params)
     n_cells = np.bincount(of_cell[of_cell >= 0], minlength=len(group))
-    absences = find_absences(shifts, shared.weights, group, n_cells)
-    shifts = discount(shifts, shared.weights, group, absences)
-    shifts, doubt = anchored(shifts, shared.weights, group, absences.merging())
-    return _Measured(shifts, doubt, absences, shared.weights, kept, factors, store.genes)
+    absences = find_absences(shifts, params.weights, group, n_cells)
+    shifts = discount(shifts, params.weights, group, absences)
+    shifts, bias_variance = anchored(shifts, params.weights, group, absences.merging())
+    return _Measured(shifts, bias_variance, absences, params.weights, kept, factors, store.genes)
 
 
 def _sum_block(
-    geometry: Geometry, shared: Shared, of_cell: Codes, n_units: int, points: CellPoints
-) -> list[Sums]:
+    imaging: Imaging, params: GlobalParams, of_cell: Codes, n_units: int, points: CellPoints
+) -> list[BlockSums]:
     used = of_cell[points.cells] >= 0
     if not used.any():
         return []
-    block = prepare_block(points if used.all() else points.of_cells(used), geometry)
-    return [] if block is None else [sum_block(block, shared, of_cell[block.cells], n_units)]
+    block = prepare_block(points if used.all() else points.of_cells(used), imaging)
+    return [] if block is None else [sum_block(block, params, of_cell[block.cells], n_units)]
 
 
 def _group_table(units: Units, molecules: Floats) -> pd.DataFrame:

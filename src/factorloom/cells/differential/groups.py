@@ -8,7 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy import sparse
 
-from factorloom.cells.kernels.arrays import Floats
+from factorloom.cells.arrays import Floats
 from factorloom.errors import InputError, name_some
 from factorloom.io.studies.columns import find_columns, one_spelling, typed
 from factorloom.labels import NO_LABEL
@@ -203,7 +203,7 @@ def _check(units: Units, design: Design) -> None:
         remedy = " Add samples, or leave out the replicates to make cells the unit."
         raise InputError(
             f"Each group of {units.by!r} has only one {unit}, so nothing shows how much they vary "
-            f"within a group.{remedy * (units.replicate is not None)}"
+            f"within a group.{remedy if units.replicate is not None else ''}"
         )
     groups = pd.Series(units.groups, name=units.by).take(units.group)
     design.check_confounding(units.covariates, groups)
@@ -229,7 +229,7 @@ def _unit_notes(
     by: str, replicate: str | None, paired: bool, n_spanning: int, cells: pd.DataFrame
 ) -> list[str]:
     if replicate is None:
-        advice = " Name the replicates to test that." * (cells["sample"].nunique() > 1)
+        advice = " Name the replicates to test that." if cells["sample"].nunique() > 1 else ""
         return [
             "Cells are the unit, as no replicates were named: the p-values say whether these "
             f"groups of cells differ, and not whether other samples would.{advice}"

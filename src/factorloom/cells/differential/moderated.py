@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import fdtrc, gammaln, softmax
 
+from factorloom.cells.arrays import Floats
 from factorloom.cells.differential.groups import Codes, Units
 from factorloom.cells.differential.shifts import Shifts, contrasts, pool
-from factorloom.cells.kernels.arrays import Floats
 
 # As shares of the most that weights can vary, which is all molecules in one factor or another.
 VARIATIONS = np.append(0, 1e-5 * 3.0 ** np.arange(11))
@@ -23,7 +23,7 @@ STRENGTHS = (2, 10, 100)
 
 
 @dataclass(frozen=True)
-class Regression:
+class GroupEffects:
     p_values: Floats  # (genes,): NaN where no two groups can be compared
     effects: Floats  # (genes, groups - 1, contrasts): against the reference; NaN where unknown
     variation: Floats  # (genes,): the posterior geometric mean of tau
@@ -66,31 +66,34 @@ def variation_shape(weights: Floats) -> Floats:
     return (basis * eased[:, None]) @ basis.T - mean[:, :, None] * mean[:, None]
 
 
-def regress(values: Floats, noise: Noise, doubt: Floats, units: Units) -> Regression:
+def regress(values: Floats, noise: Noise, bias_variance: Floats, units: Units) -> GroupEffects:
     """Test the groups' effects on `values` (genes, units, contrasts), adjusted for covariates.
 
-    Even where nothing differs, each group's mean is off by a variance of `doubt` (genes, groups).
+    Even where nothing differs, each group's mean has a bias, of `bias_variance` (genes, groups).
     """
     size, evidence, p_values, effects = values.shape[2], [], [], []
     for tau in VARIATIONS:
         weight, covariance = noise.at(tau)
         variance = np.einsum("gkk->g", covariance)[:, None] / size
-        fit = least_squares(values, weight, doubt / variance, units)
+        fit = least_squares(values, weight, bias_variance / variance, units)
         for strength in size + np.array(STRENGTHS):
             prior, freedom = strength * covariance, strength + fit.freedom
             log_residual = _log_det(prior + fit.residual)
             halves = np.arange(size) / 2
+            # The restricted log marginal likelihood under an inverse Wishart prior (Psi, nu):
+            # nu/2 log|Psi| - (nu + df)/2 log|Psi + R| + log Gamma_p((nu + df)/2) / Gamma_p(nu/2)
             evidence.append(
                 (strength * _log_det(prior) - freedom * log_residual - size * fit.log_volume) / 2
                 + (gammaln(freedom[:, None] / 2 - halves) - gammaln(strength / 2 - halves)).sum(1)
             )
+            # Wilks's lambda = |Psi + R| / |Psi + R_null|
             log_lambda = log_residual - _log_det(prior + fit.null_residual)
             p_values.append(wilks_test(log_lambda, size, np.maximum(fit.n_tested, 1), freedom))
         effects.append(fit.effects)
-    chances = mixture_posterior(np.array(evidence))
-    by_tau = chances.reshape(len(VARIATIONS), len(STRENGTHS), -1).sum(axis=1)
-    return Regression(
-        np.where(fit.n_tested > 0, np.minimum((chances * p_values).sum(axis=0), 1), np.nan),
+    posterior = mixture_posterior(np.array(evidence))
+    by_tau = posterior.reshape(len(VARIATIONS), len(STRENGTHS), -1).sum(axis=1)
+    return GroupEffects(
+        np.where(fit.n_tested > 0, np.minimum((posterior * p_values).sum(axis=0), 1), np.nan),
         np.einsum("tg,tgqk->gqk", by_tau, effects),
         np.exp(np.log(VARIATIONS + 1e-6) @ by_tau),
     )
@@ -108,7 +111,9 @@ class LeastSquares:
     log_volume: Floats  # what the weights and the design add to a restricted likelihood
 
 
-def least_squares(values: Floats, weight: Floats, doubt: Floats, units: Units) -> LeastSquares:
+def least_squares(
+    values: Floats, weight: Floats, bias_variance: Floats, units: Units
+) -> LeastSquares:
     """Weighted regressions, in which a gene uses only the units where it has weight."""
     covariates = units.covariates - units.covariates.mean(axis=0)
     design = np.hstack([covariates / covariates.std(axis=0), units.indicators[:, 1:]])
@@ -122,7 +127,7 @@ def least_squares(values: Floats, weight: Floats, doubt: Floats, units: Units) -
     pivots, least = np.zeros((len(values), last)), 1e-9 * weight.sum(axis=1)
     for k in range(last):
         if k == first:
-            null_residual = _with_random_groups(gram[:, k:, k:], doubt)
+            null_residual = _with_random_groups(gram[:, k:, k:], bias_variance)
         pivots[:, k] = np.where(gram[:, k, k] > least, gram[:, k, k], 0)
         row = gram[:, k] / np.where(pivots[:, k] > 0, pivots[:, k], np.inf)[:, None]
         gram -= gram[:, :, k, None] * row[:, None]
@@ -164,10 +169,10 @@ def _products(
     return gram - sums.swapaxes(1, 2) @ (sums / np.maximum(totals, 1e-300)[..., None]), totals
 
 
-def _with_random_groups(gram: Floats, doubt: Floats) -> Floats:
-    """The residual products, if the groups' effects in the leading columns are only doubt."""
-    n = doubt.shape[1] - 1
-    covariance = doubt[:, :1, None] + np.eye(n) * doubt[:, 1:, None]
+def _with_random_groups(gram: Floats, bias_variance: Floats) -> Floats:
+    """The residual products, if the groups' effects in the leading columns are only bias."""
+    n = bias_variance.shape[1] - 1
+    covariance = bias_variance[:, :1, None] + np.eye(n) * bias_variance[:, 1:, None]
     effects = np.linalg.solve(
         np.eye(n) + covariance @ gram[:, :n, :n], covariance @ gram[:, :n, n:]
     )
@@ -186,7 +191,7 @@ def wilks_test(log_lambda: Floats, size: int, n_tested: Floats, freedom: Floats)
 def mixture_posterior(log_likelihood: Floats) -> Floats:
     """Each gene's chance of each component (components, genes), whose prior is learned by EM.
 
-    One imagined gene is spread over all components, so that none is ruled out.
+    A pseudocount of one gene is spread over all components, so that none is ruled out.
     """
     likelihood = softmax(log_likelihood, axis=0)
     prior = np.ones(len(likelihood))
@@ -210,8 +215,8 @@ def shrunk_means(values: Floats, noise: Noise, variation: Floats, units: Units) 
     precision = total[..., None] * precision[:, None]
     signal = VARIATIONS[:, None, None, None] * precision
     kept = signal / (1 + signal)
-    chances = mixture_posterior((kept * precision * means**2 - np.log1p(signal)).sum((2, 3)) / 2)
-    return (np.einsum("tg,tgqk->gqk", chances, kept) * means) @ axes.swapaxes(1, 2)
+    posterior = mixture_posterior((kept * precision * means**2 - np.log1p(signal)).sum((2, 3)) / 2)
+    return (np.einsum("tg,tgqk->gqk", posterior, kept) * means) @ axes.swapaxes(1, 2)
 
 
 def _log_det(matrices: Floats) -> Floats:

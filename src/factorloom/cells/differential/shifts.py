@@ -25,24 +25,30 @@ from scipy import sparse
 from scipy.linalg import helmert
 from scipy.optimize import nnls
 
+from factorloom.cells.arrays import Floats
 from factorloom.cells.differential.groups import Codes
 from factorloom.cells.geometry.blocks import Block
-from factorloom.cells.kernels.arrays import Floats
-from factorloom.cells.kernels.molecule import genes_of
-from factorloom.cells.model.fit import settle
-from factorloom.cells.model.parameters import Shared
-from factorloom.cells.model.weights import collect_votes
+from factorloom.cells.kernels import genes_of
+from factorloom.cells.model.laplace import fit_cells, loo_step
+from factorloom.cells.model.prior import GlobalParams
 
-# Typical molecules that steady a rare gene's variance.
-IMAGINED = 4
+# A rare gene's variance is shrunk to the model's, as if by this many more molecules.
+PRIOR_MOLECULES = 4
 # Standard deviations of a share: about the fitted weights, that a refit of the factors may bring
 # to all genes, and that it may bring to one gene beyond that.
-ABOUT_FIT, COMMON, OWN = 0.1, 0.2, 0.004
+ABOUT_FIT_SD, COMMON_SD, OWN_SD = 0.1, 0.2, 0.004
+# Of the iteratively reweighted least squares in `anchored`.
 ANCHORING_ROUNDS = 20
+# A factor is a blend if, within most groups, its distance from the nearest is under these shares
+# of its distance across the groups, and of the most distinct factor's.
+SHIFTING, CLOSE = 0.85, 0.2
+# A factor is faint in a group where its distance from the rest is under this share of that across
+# the groups. Too few molecules also make it so, but not this share of those where it is clearest.
+FAINT, ENOUGH_MOLECULES = 0.15, 0.5
 
 
 @dataclass(frozen=True)
-class Sums:
+class BlockSums:
     """A block's part. A pair is a gene and a unit, numbered `gene * units + unit`."""
 
     pairs: Codes
@@ -76,14 +82,15 @@ def contrasts(n_factors: int) -> Floats:
     return helmert(n_factors)
 
 
-def sum_block(block: Block, shared: Shared, unit: Codes, n_units: int) -> Sums:
+def sum_block(block: Block, params: GlobalParams, unit: Codes, n_units: int) -> BlockSums:
     """`unit` has an entry for each of the block's cells."""
-    factors = collect_votes(block, settle(block, shared), shared).factors
+    factors = loo_step(block, fit_cells(block, params), params).factors
     gene, filled = genes_of(block.keys), block.filled
     counts = block.counts[:, None, None]
     basis = contrasts(factors.shape[2]).T.astype(np.float32)
-    weights = shared.weights_of(block.keys)
+    weights = params.weights_of(block.keys)
     mixture = (weights.sum(axis=1, keepdims=True) / counts).astype(np.float32)
+    # t = contrasts of z~ / (m . z~), centred in its cell; residual = t - C (w - m)
     features = factors @ basis / np.maximum(factors @ mixture.swapaxes(1, 2), 1e-9)
     features -= filled[..., None] * (features.sum(axis=1, keepdims=True) / counts)
     covariance = (features.swapaxes(1, 2) @ features / counts).astype(np.float32)
@@ -92,17 +99,17 @@ def sum_block(block: Block, shared: Shared, unit: Codes, n_units: int) -> Sums:
     cell, slot = np.nonzero(filled)
     gene, residuals = gene[cell, slot], residuals[cell, slot].astype(float)
     # A cell's keys are sorted by gene, so each gene's molecules there are one run.
-    starts = np.flatnonzero(np.diff(cell * len(shared.weights) + gene, prepend=-1))
+    starts = np.flatnonzero(np.diff(cell * len(params.weights) + gene, prepend=-1))
     lengths = np.diff(starts, append=len(cell)).astype(float)
     pairs, pair = np.unique(gene[starts] * n_units + unit[cell[starts]], return_inverse=True)
     outer = np.einsum("nk,nl->nkl", residuals, residuals).reshape(len(cell), covariance[0].size)
     by_cell = sparse.coo_array((lengths, (pair, cell[starts])), (len(pairs), len(unit)))
-    return Sums(
+    return BlockSums(
         pairs,
         _sum_by(pair, np.column_stack([lengths, lengths**2]), len(pairs)),
         _sum_by(np.repeat(pair, lengths.astype(int)), residuals, len(pairs)),
         by_cell @ covariance.reshape(len(unit), -1),
-        _sum_by(gene, outer, len(shared.weights)),
+        _sum_by(gene, outer, len(params.weights)),
     )
 
 
@@ -111,7 +118,7 @@ def _sum_by(labels: Codes, values: Floats, n_labels: int) -> Floats:
     return sparse.coo_array((np.ones(len(rows)), (labels, rows)), (n_labels, len(rows))) @ values
 
 
-def estimate_shifts(parts: Iterable[Sums], n_genes: int, n_units: int, size: int) -> Shifts:
+def estimate_shifts(parts: Iterable[BlockSums], n_genes: int, n_units: int, size: int) -> Shifts:
     """Add up the blocks, and solve for each gene's and unit's `size` contrasts."""
     counts, residuals = np.zeros((n_genes, n_units, 2)), np.zeros((n_genes, n_units, size))
     information = np.zeros((n_genes, n_units, size, size), np.float32)
@@ -125,9 +132,10 @@ def estimate_shifts(parts: Iterable[Sums], n_genes: int, n_units: int, size: int
     # The small addition keeps a contrast that no cell can tell apart from dividing by zero.
     total += np.eye(size) * (1e-6 * np.einsum("gkk->g", total) + 1e-12)[:, None, None]
     inverse = np.linalg.inv(total)
-    squares += IMAGINED * total / np.maximum(molecules.sum(axis=1), 1)[:, None, None]
+    squares += PRIOR_MOLECULES * total / np.maximum(molecules.sum(axis=1), 1)[:, None, None]
     fraction = np.einsum("gkl,gukl->gu", inverse, information) / size
 
+    # shift = (sum C)^-1 sum residuals, with the sandwich estimate of its covariance.
     # One unit's own information may be singular, so it borrows the shape of the gene's.
     pooled = np.einsum("gkl,gl->gk", inverse, residuals.sum(axis=1))
     residuals -= np.einsum("gukl,gl->guk", information, pooled)
@@ -147,22 +155,22 @@ def anchored(
     map. The map is fitted robustly across the genes, as most are taken not to have moved. It
     acts on the weights times `merging`, so that it cannot explain away a pattern that has gone.
 
-    Also returns the *doubt*: the variance (genes, groups) of what may be left of such a change.
+    Also returns the variance (genes, groups) of the bias that such a change may still leave.
     All of a group's units share it, so their scatter cannot show it.
     """
     size, n_groups = shifts.values.shape[2], group.max() + 1
     precision = shifts.fraction / (np.einsum("gkk->g", shifts.sampling) / size)[:, None]
     by_group, group_precision = pool(shifts.values, precision, np.eye(n_groups)[group])
     overall, total = pool(shifts.values, precision, np.ones((len(group), 1)))
-    places = weights + total / (total + ABOUT_FIT**-2) * overall[:, 0] @ contrasts(size + 1)
+    places = weights + total / (total + ABOUT_FIT_SD**-2) * overall[:, 0] @ contrasts(size + 1)
     places = places @ merging
 
     def tempered(precision: Floats) -> Floats:
-        return precision / (1 + OWN**2 * precision)
+        return precision / (1 + OWN_SD**2 * precision)
 
     def map_covariance(weight: Floats) -> Floats:
         gram = np.einsum("gu,gk,gl->ukl", weight, places, places, optimize=True)
-        return np.linalg.inv(gram + np.eye(size + 1) / COMMON**2)
+        return np.linalg.inv(gram + np.eye(size + 1) / COMMON_SD**2)
 
     def linear_part(values: Floats, weight: Floats) -> Floats:
         moments = places.T @ (weight[..., None] * values).swapaxes(0, 1)
@@ -172,19 +180,23 @@ def anchored(
     freedom = size * np.maximum(np.count_nonzero(weight, axis=1) - 1, 0)
     for _ in range(ANCHORING_ROUNDS):
         centre = pool(by_group - common, weight, np.ones((n_groups, 1)))[0]
-        spread = (weight * ((by_group - common - centre) ** 2).sum(axis=2)).sum(axis=1)
-        spread /= np.maximum(freedom, 1)
-        usual = max(np.median(spread[freedom > 0]), 1) if (freedom > 0).any() else 1
-        # In units of two standard deviations of the usual gene's spread.
-        excess = np.maximum(spread / usual - 1, 0) * np.sqrt(freedom / 8)
-        trust = 1 / (1 + excess[:, None] ** 2)
-        common = linear_part(by_group - centre, trust * weight)
-    values = shifts.values - common[:, group] - linear_part(centre, trust * tempered(total))
+        mean_square = (weight * ((by_group - common - centre) ** 2).sum(axis=2)).sum(axis=1)
+        mean_square /= np.maximum(freedom, 1)
+        usual = max(np.median(mean_square[freedom > 0]), 1) if (freedom > 0).any() else 1
+        # In units of two standard deviations of the usual gene's mean square.
+        excess = np.maximum(mean_square / usual - 1, 0) * np.sqrt(freedom / 8)
+        robust_weight = 1 / (1 + excess[:, None] ** 2)
+        common = linear_part(by_group - centre, robust_weight * weight)
+    values = shifts.values - common[:, group] - linear_part(centre, robust_weight * tempered(total))
     if n_groups < len(group):
-        values -= linear_part(shifts.values - by_group[:, group], trust * tempered(precision))
+        values -= linear_part(
+            shifts.values - by_group[:, group], robust_weight * tempered(precision)
+        )
     # A gene that helped to fit the map lies closer to it than chance would have it.
-    unsure = np.einsum("gk,ukl,gl->gu", places, map_covariance(trust * weight), places)
-    return replace(shifts, values=values), OWN**2 + (1 - trust) * unsure
+    map_variance = np.einsum(
+        "gk,ukl,gl->gu", places, map_covariance(robust_weight * weight), places
+    )
+    return replace(shifts, values=values), OWN_SD**2 + (1 - robust_weight) * map_variance
 
 
 def pool(values: Floats, precision: Floats, members: Floats) -> tuple[Floats, Floats]:
@@ -192,11 +204,6 @@ def pool(values: Floats, precision: Floats, members: Floats) -> tuple[Floats, Fl
     total = precision @ members
     sums = members.T @ (precision[..., None] * values)
     return sums / np.maximum(total, 1e-300)[..., None], total
-
-
-# A factor is a blend if, within most groups, its distance from the nearest is under these shares
-# of its distance across the groups, and of the most distinct factor's.
-SHIFTING, CLOSE = 0.85, 0.2
 
 
 def nearest_blend(covariance: Floats, factor: int, others: Codes) -> tuple[Floats, float]:
@@ -217,12 +224,14 @@ def distances(covariances: Floats, kept: Codes) -> Floats:
     )
 
 
-def without_blends(shared: Shared, pooled: Floats, by_group: Floats) -> tuple[Shared, Codes]:
+def without_blends(
+    params: GlobalParams, pooled: Floats, by_group: Floats
+) -> tuple[GlobalParams, Codes]:
     """The parameters of the factors that stand on their own, and which those are.
 
     `pooled` and `by_group` are covariances of the factors within cells.
     """
-    weights, kept = shared.weights.copy(), np.arange(len(pooled))
+    weights, kept = params.weights.copy(), np.arange(len(pooled))
     while len(kept) > 2:
         within = np.quantile(distances(by_group, kept), 0.8, axis=0, method="higher")
         across = distances(pooled[None], kept)[0]
@@ -232,12 +241,7 @@ def without_blends(shared: Shared, pooled: Floats, by_group: Floats) -> tuple[Sh
         factor = kept[np.where(is_blend, within, np.inf).argmin()]
         kept = kept[kept != factor]
         weights[:, kept] += np.outer(weights[:, factor], nearest_blend(pooled, factor, kept)[0])
-    return replace(shared, weights=weights).reordered(kept), kept
-
-
-# A factor is faint in a group where its distance from the rest is under this share of that across
-# the groups. Too few molecules also make it so, but not this share of those where it is clearest.
-FAINT, ENOUGH_MOLECULES = 0.15, 0.5
+    return replace(params, weights=weights).reordered(kept), kept
 
 
 @dataclass(frozen=True)
@@ -262,9 +266,14 @@ def find_absences(shifts: Shifts, weights: Floats, group: Codes, n_cells: Codes)
     distinctness = distances(by_group, every)
     faint = distinctness < FAINT * distances(pooled[None], every)
     # A molecule tells a factor from the rest as far as its gene's weight on it is unusual.
-    telling = members.T @ shifts.molecules.T @ (weights - np.median(weights, axis=0)) ** 2
-    telling /= np.maximum(n_cells @ members, 1)[:, None]
-    absent = faint & (telling >= ENOUGH_MOLECULES * telling[distinctness.argmax(axis=0), every])
+    contrast_information = (
+        members.T @ shifts.molecules.T @ (weights - np.median(weights, axis=0)) ** 2
+    )
+    contrast_information /= np.maximum(n_cells @ members, 1)[:, None]
+    absent = faint & (
+        contrast_information
+        >= ENOUGH_MOLECULES * contrast_information[distinctness.argmax(axis=0), every]
+    )
     absent &= ~faint.all(axis=0)
     gaps = {}
     # Two factors that coincide are both faint. The pattern is that of the one with less weight.

@@ -1,13 +1,17 @@
-"""Where each factor lies in the typical cell: its profile from nucleus to membrane, and a word."""
+"""What the factors look like: each one's profile and pattern, its images, and example cells."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from factorloom.cells.fitted.cells import Atlas, FittedBlock, Located
-from factorloom.cells.geometry.extent import nucleus_radius
-from factorloom.cells.kernels.arrays import Floats
+from factorloom.cells.arrays import Floats
+from factorloom.cells.fitted.cells import FittedBlock, FittedCells, Located
+from factorloom.cells.geometry.blocks import Block
+from factorloom.cells.geometry.extent import NUCLEUS_KNOTS, nucleus_radius
+from factorloom.cells.kernels import PADDING, genes_of, positions_of
+from factorloom.parallel import uniform_of
 
 PATTERNS = {
     "nuclear": "nuclear",
@@ -27,14 +31,22 @@ DEPTH_PATTERNS = {
     "top and bottom": "at both the top and the bottom of the cell",
 }
 
-MOST_BLOCKS, MOST_NODES = 12, 60_000
-STEP = 0.125
+# The factors are described on a sample of blocks and grid nodes, so that the cost is bounded.
+_MOST_BLOCKS, _MOST_NODES = 12, 60_000
+# Of a profile's radii, and slices of an image in continuous depth.
+_RADIUS_STEP, _DEPTH_SLICES = 0.125, 8
+# The example cells' molecules, which a model file and a report must both have room for.
+_KEPT_MOLECULES, _FEWEST_CELLS, _MOST_IN_A_CELL = 30_000, 4, 15_000
+
+# The rest are conventions of description, which do not bear on the fit.
+# A zone of the profile is denser than another, or much denser, at these ratios.
+_DENSER, _MUCH_DENSER = 1.15, 1.3
 # The profile starts in the nucleus if this share of the cells have one.
-LEAST_WITH_NUCLEUS = 0.25
+_LEAST_WITH_NUCLEUS = 0.25
 # As standard deviations of a factor of mean 1: less is "even", and more may be "patchy".
-LEAST_CONTRAST, LEAST_PATCHINESS = 0.1, 0.4
+_LEAST_CONTRAST, _LEAST_PATCHINESS = 0.1, 0.4
 # A shift of the factor's centre, in standard deviations of the cell's own extent, that is "polar".
-LEAST_POLARITY = 0.4
+_LEAST_POLARITY = 0.4
 
 
 @dataclass(frozen=True)
@@ -48,27 +60,29 @@ class _Nodes:
     position: Floats  # (nodes of a plane, 2)
 
 
-def describe_factors(atlas: Atlas, n_blocks: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+def describe_factors(fitted: FittedCells, n_blocks: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Each factor's mean profile, `pattern` and `polarity`, in cells of the first blocks."""
-    blocks = [atlas.block(index) for index in range(0, n_blocks, -(-n_blocks // MOST_BLOCKS))]
-    stride = -(-sum(block.factors[:, 0].size for block in blocks) // MOST_NODES)
+    blocks = [fitted.block(index) for index in range(0, n_blocks, -(-n_blocks // _MOST_BLOCKS))]
+    stride = -(-sum(block.factors[:, 0].size for block in blocks) // _MOST_NODES)
     sample = [_sample(block, stride) for block in blocks]
     known = np.concatenate([np.isfinite(nodes.from_nucleus[:, 0]) for nodes in sample])
-    nuclear = known.mean() >= LEAST_WITH_NUCLEUS
-    radii = np.arange(-1 if nuclear else 0, 1, STEP) + STEP / 2
+    nuclear = known.mean() >= _LEAST_WITH_NUCLEUS
+    radii = np.arange(-1 if nuclear else 0, 1, _RADIUS_STEP) + _RADIUS_STEP / 2
 
     planes, area = [], np.zeros(len(radii))
-    mass = np.zeros((len(atlas.factor_order), len(radii)))
+    mass = np.zeros((len(fitted.factor_order), len(radii)))
     for nodes in sample:
         radius = nodes.from_nucleus if nuclear else nodes.from_middle
         cells = np.isfinite(radius[:, 0])
-        ring = np.minimum((radius[cells] - radii[0]) / STEP + 0.5, len(radii) - 1).astype(int)
+        ring = np.minimum((radius[cells] - radii[0]) / _RADIUS_STEP + 0.5, len(radii) - 1).astype(
+            int
+        )
         cover = nodes.cover[cells].sum(axis=1)
-        spread = (nodes.factors[cells] * nodes.cover[cells, None]).sum(axis=2)
+        in_plane = (nodes.factors[cells] * nodes.cover[cells, None]).sum(axis=2)
         area += np.bincount(ring.ravel(), cover.ravel(), len(radii))
-        by_factor = spread.swapaxes(0, 1)
+        by_factor = in_plane.swapaxes(0, 1)
         mass += np.array([np.bincount(ring.ravel(), own.ravel(), len(radii)) for own in by_factor])
-        planes.append((spread, cover, ring, nodes.position))
+        planes.append((in_plane, cover, ring, nodes.position))
     seen = area > 0
     profiles = np.array([np.interp(radii, radii[seen], own[seen] / area[seen]) for own in mass])
 
@@ -109,11 +123,11 @@ def _sample(block: FittedBlock, stride: int) -> _Nodes:
 
 
 def _unevenness(
-    spread: Floats, cover: Floats, ring: Floats, position: Floats, profiles: Floats
+    in_plane: Floats, cover: Floats, ring: Floats, position: Floats, profiles: Floats
 ) -> Floats:
     """(2, cells, factors): how far off-centre, and how uneven, a factor is beyond its profile."""
     expected = profiles[:, ring.astype(int)].swapaxes(0, 1) * cover[:, None]
-    excess = spread - expected / expected.sum(axis=2, keepdims=True)
+    excess = in_plane - expected / expected.sum(axis=2, keepdims=True)
     centred = position - (cover @ position)[:, None]
     extent = (centred * cover[..., None]).swapaxes(1, 2) @ centred
     shift = excess @ centred
@@ -135,37 +149,34 @@ def _word(
         return float(np.average(profile[zone], weights=area[zone] + 1e-9))
 
     radial = np.sqrt(np.average((profile - 1) ** 2, weights=area))
-    if depths.std() > max(radial, contrast, LEAST_CONTRAST):
+    if depths.std() > max(radial, contrast, _LEAST_CONTRAST):
         slope, bulge = depths[-1] - depths[0], depths[1:-1].mean() - depths[[0, -1]].mean()
         if abs(slope) > abs(bulge):
             return "top" if slope > 0 else "bottom"
         return "mid-depth" if bulge > 0 else "top and bottom"
-    if polarity > LEAST_POLARITY and contrast > 1.5 * radial:
+    if polarity > _LEAST_POLARITY and contrast > 1.5 * radial:
         return "polar"
-    if contrast > max(3 * radial, LEAST_PATCHINESS):
+    if contrast > max(3 * radial, _LEAST_PATCHINESS):
         return "patchy"
-    flat = "patchy" if contrast > LEAST_PATCHINESS else "even"
-    if radial < LEAST_CONTRAST:
+    flat = "patchy" if contrast > _LEAST_PATCHINESS else "even"
+    if radial < _LEAST_CONTRAST:
         return flat
     if radii[0] > 0:
         zones = {"central": level(0, 0.4), "ring": level(0.4, 0.75), "peripheral": level(0.75, 1)}
         best = max(zones, key=zones.__getitem__)
-        if best == "ring" and zones["ring"] < 1.15 * sorted(zones.values())[1]:
+        if best == "ring" and zones["ring"] < _DENSER * sorted(zones.values())[1]:
             return "central" if zones["central"] > zones["peripheral"] else "peripheral"
         return best
     nucleus, near, middle, far = level(-1, 0), level(0, 0.375), level(0.375, 0.75), level(0.75, 1)
-    if nucleus > 1.15 * max(near, middle, far):
+    if nucleus > _DENSER * max(near, middle, far):
         return "nuclear"
-    if far > 1.3 * max(near, middle):
+    if far > _MUCH_DENSER * max(near, middle):
         return "peripheral"
-    if near > 1.3 * max(middle, far):
-        return "perinuclear" if near > 1.15 * nucleus else "central"
-    if nucleus < max(near, middle, far) / 1.15:
+    if near > _MUCH_DENSER * max(middle, far):
+        return "perinuclear" if near > _DENSER * nucleus else "central"
+    if nucleus < max(near, middle, far) / _DENSER:
         return "cytoplasmic"
-    return "central" if min(nucleus, near) > 1.15 * far else flat
-
-
-DEPTH_SLICES = 8
+    return "central" if min(nucleus, near) > _DENSER * far else flat
 
 
 @dataclass(frozen=True)
@@ -195,7 +206,7 @@ def factor_images(block: FittedBlock, cell: int, pixels: int) -> FactorImages:
     x, y = (
         axis.min() + step * (np.arange(max(round(np.ptp(axis) / step), 2)) + 0.5) for axis in nodes
     )
-    n_slices = 1 if block.shape[0] == 1 else boxes.planes[cell] or DEPTH_SLICES
+    n_slices = 1 if block.shape[0] == 1 else boxes.planes[cell] or _DEPTH_SLICES
     z = boxes.floor[cell] + boxes.height[cell] * (np.arange(n_slices) + 0.5) / n_slices
     deep, down, across = (axis.ravel() for axis in np.meshgrid(z, y, x, indexing="ij"))
     points = block.locate(np.full(len(deep), cell), across, down, deep)
@@ -207,3 +218,41 @@ def factor_images(block: FittedBlock, cell: int, pixels: int) -> FactorImages:
     if block.shape[0] == 1:
         return FactorImages(slices[:, 0], x, y, radius)
     return FactorImages(slices.mean(axis=1), x, y, radius, z, slices)
+
+
+def example_molecules(blocks: Sequence[Block], cells: pd.Index, genes: pd.Index) -> pd.DataFrame:
+    """Rows of x, y, [z], gene and cell, with the most typical cell first.
+
+    A typical cell has an outline and a nucleus if any has, and about the upper quartile's count.
+    """
+    counts = np.concatenate([block.counts for block in blocks])
+    known = np.concatenate(
+        [1 * (b.place[:, 0] >= NUCLEUS_KNOTS[0]) + b.extents.outlined for b in blocks]
+    )
+    order = np.lexsort((abs(np.log(counts / np.quantile(counts, 0.75))), -known))
+    n_kept = max(int(np.searchsorted(counts[order].cumsum(), _KEPT_MOLECULES)), _FEWEST_CELLS)
+    rank = np.argsort(order)
+    by_block = np.split(rank, np.cumsum([len(block.cells) for block in blocks[:-1]]))
+    parts = [
+        _molecules(block, np.flatnonzero(own < n_kept), own)
+        for block, own in zip(blocks, by_block, strict=True)
+        if own.min() < n_kept
+    ]
+    x, y, z, gene, cell = map(np.concatenate, zip(*parts, strict=True))
+    names = cells[np.concatenate([block.cells for block in blocks])[order[:n_kept]]]
+    rows = np.argsort(cell, kind="stable")
+    columns = {"x": x[rows], "y": y[rows]} | ({"z": z[rows]} if blocks[0].shape[0] > 1 else {})
+    columns["gene"] = pd.Categorical.from_codes(gene[rows], genes.rename(None))
+    columns["cell"] = pd.Categorical.from_codes(cell[rows], names.rename(None))
+    return pd.DataFrame(columns)
+
+
+def _molecules(block: Block, chosen: np.ndarray, rank: np.ndarray) -> tuple[np.ndarray, ...]:
+    keys, counts = block.keys[chosen], block.counts[chosen]
+    kept = keys != PADDING
+    if counts.max() > _MOST_IN_A_CELL:
+        kept &= uniform_of(keys, 0) < _MOST_IN_A_CELL / counts[:, None]
+    cell, keys, boxes = chosen.repeat(kept.sum(axis=1)), keys[kept], block.extents.boxes
+    deep, down, across = positions_of(keys)
+    z = boxes.floor[cell] + deep * boxes.height[cell]
+    return *boxes.to_input(cell, across, down), z, genes_of(keys), rank[cell].astype(np.int16)

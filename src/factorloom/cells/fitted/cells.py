@@ -3,20 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.linalg import cholesky, solve_triangular
 
+from factorloom.cells.arrays import Floats, Integers, to_host
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.geometry.extent import PIXELS_PER_STEP, Boxes, Extents, Shape
-from factorloom.cells.kernels.arrays import Floats, to_host
-from factorloom.cells.model.basis import Basis
-from factorloom.cells.model.laplace import State, block_basis, softplus
-from factorloom.cells.model.parameters import Shared
-from factorloom.cells.model.weights import Tally, covariances
+from factorloom.cells.model.laplace import CellPosterior, softplus
+from factorloom.cells.model.prior import Basis, GlobalParams, block_basis
 from factorloom.compiling import compiled, frozen
 from factorloom.errors import InputError, name_some
 from factorloom.io import model_file
@@ -28,10 +25,20 @@ from factorloom.streaming import map_arrays
 
 Rows = NDArray[np.intp]
 
-FAINTEST = 1e-5
+# The least value of a factor, which keeps its log finite. 16-bit floats can still hold it.
+_FAINTEST = 1e-5
+# Points answered at once, which bounds the memory for temporaries.
+_CHUNK = 1 << 15
+# Bytes of fitted cells that a model holds in memory. The rest are read from disk as needed.
+MOST_HELD = 32_000_000
+# The coefficients with most prior variance are treated jointly, and the rest one by one,
+# which bounds the cost of a Cholesky factor.
+_MOST_JOINT = 1200
+# Gauss-Hermite quadrature, which carries the variance of f through softplus.
+_POINTS, _MASSES = np.polynomial.hermite_e.hermegauss(9)
 
 # From each key in a model file, which never changes, to the attribute that holds it.
-ARRAYS = {
+_ARRAYS = {
     "cells": "cells",
     "counts": "counts",
     "place": "place",
@@ -39,13 +46,13 @@ ARRAYS = {
     "means": "means",
     "log_scales": "log_scales",
 }
-EXTENTS = {
+_EXTENTS = {
     "distance": "distance",
     "halo_height": "halo_height",
     "halo_decay": "halo_decay",
     "outlined": "outlined",
 }
-BOXES = {
+_BOXES = {
     "corner": "corner",
     "axis": "axis",
     "sides": "sides",
@@ -78,7 +85,7 @@ def _between(fraction: float, nodes: int) -> tuple[int, int, float]:
 
 
 @compiled
-def _interpolate(grids: Any, cell: Any, fractions: Any, values: Any) -> None:
+def _interpolate(grids: Floats, cell: Rows, fractions: Floats, values: Floats) -> None:
     for point in range(len(cell)):
         first, last, deep = _between(fractions[0, point], grids.shape[2])
         top, bottom, down = _between(fractions[1, point], grids.shape[3])
@@ -97,15 +104,15 @@ class FittedBlock:
     cells: NDArray[np.int64]  # rows of the table of cells
     shape: Shape
     extents: Extents
-    counts: NDArray[np.int64]
+    counts: Integers
     place: Floats  # (cells, rows x columns), in the table of mean profiles
     factors: Floats  # (cells, factors, nodes): z over its mean in the cell
     means: Floats  # (cells, factors): that mean
     log_scales: Floats  # (cells, factors, scales)
 
     @classmethod
-    def of(cls, block: Block, state: State, shared: Shared) -> "FittedBlock":
-        grids = softplus(state.field)[0]
+    def of(cls, block: Block, posterior: CellPosterior, params: GlobalParams) -> "FittedBlock":
+        grids = softplus(posterior.field)[0]
         means = grids @ block.quadrature[:, :, None]
         return cls(
             block.cells,
@@ -113,25 +120,25 @@ class FittedBlock:
             block.extents,
             to_host(block.counts),
             to_host(block.place[:, : block.shape[1] * block.shape[2]]).astype(np.float16),
-            np.maximum(to_host(grids / means), FAINTEST).astype(np.float16),
+            np.maximum(to_host(grids / means), _FAINTEST).astype(np.float16),
             to_host(means[..., 0]),
-            (shared.log_scales + to_host(state.scale_offsets)).astype(np.float32),
+            (params.log_scales + to_host(posterior.scale_offsets)).astype(np.float32),
         )
 
-    def to_tree(self) -> dict[str, Any]:
-        boxes = model_file.to_tree(self.extents.boxes, BOXES)
-        extents = model_file.to_tree(self.extents, EXTENTS) | {"boxes": boxes}
-        return model_file.to_tree(self, ARRAYS) | {
+    def to_tree(self) -> Record:
+        boxes = model_file.to_tree(self.extents.boxes, _BOXES)
+        extents = model_file.to_tree(self.extents, _EXTENTS) | {"boxes": boxes}
+        return model_file.to_tree(self, _ARRAYS) | {
             "shape": np.array(self.shape),
             "extents": extents,
         }
 
     @classmethod
-    def from_tree(cls, tree: dict[str, Any]) -> "FittedBlock":
-        boxes = Boxes(**model_file.from_tree(tree["extents"]["boxes"], BOXES))
-        extents = Extents(boxes=boxes, **model_file.from_tree(tree["extents"], EXTENTS))
+    def from_tree(cls, tree: Record) -> "FittedBlock":
+        boxes = Boxes(**model_file.from_tree(tree["extents"]["boxes"], _BOXES))
+        extents = Extents(boxes=boxes, **model_file.from_tree(tree["extents"], _EXTENTS))
         shape = tuple(tree["shape"].tolist())
-        return cls(shape=shape, extents=extents, **model_file.from_tree(tree, ARRAYS))
+        return cls(shape=shape, extents=extents, **model_file.from_tree(tree, _ARRAYS))
 
     def reordered(self, order: Rows) -> "FittedBlock":
         return replace(
@@ -151,6 +158,20 @@ class FittedBlock:
         deep = np.zeros(len(x)) if z is None else (z - boxes.floor[cell]) / boxes.height[cell]
         return Located(cell, np.stack([deep, down, across]))
 
+    def factors_at(self, points: Located) -> Floats:
+        return self.factors_within(points) * self.fade(points)[:, None]
+
+    def factors_sd_at(self, points: Located, params: GlobalParams, gene_shares: Floats) -> Floats:
+        grids = np.zeros(self.factors.shape, np.float32)
+        for cell in np.unique(points.cell):
+            grids[cell] = _factor_sd(self, cell, params, gene_shares)
+        return points.interpolate(grids, self.shape) * self.fade(points)[:, None]
+
+    def factor_probabilities(self, points: Located, weights: Floats) -> Floats:
+        """w_k z_k / (w . z) at each point, for a gene of these weights."""
+        parts = weights * self.factors_within(points)
+        return parts / parts.sum(axis=1, keepdims=True)
+
     def factors_within(self, points: Located) -> Floats:
         """The factors as if the cell had no edge, each of mean exactly 1 over the cell."""
         grids = self.factors.astype(np.float32)
@@ -167,10 +188,13 @@ class FittedBlock:
     def fade(self, points: Located) -> Floats:
         """1 in the cell and wherever its edge may well lie, falling away further out."""
         decay = np.maximum(self.extents.halo_decay[points.cell], 0.005)
-        return np.maximum(np.exp(np.minimum(self.distance(points) / decay + 2, 0)), FAINTEST)
+        return np.maximum(np.exp(np.minimum(self.distance(points) / decay + 2, 0)), _FAINTEST)
 
     def log_density(self, points: Located, weights: Floats) -> Floats:
-        """The log density of each point's position, for a gene of these weights."""
+        """The log density of each point's position, for a gene of these weights.
+
+        Eq. 20 of docs/cells-model.md: (1 - e) cover (w . z) / area + e t, with e the strays' share.
+        """
         cell, boxes = points.cell, self.extents.boxes
         pixels = np.array([[1], *([PIXELS_PER_STEP * (n - 1)] for n in self.shape[1:])])
         centres = Located(cell, (np.floor(points.fractions * pixels) + 0.5) / pixels)
@@ -190,20 +214,14 @@ class FittedBlock:
         return np.logaddexp(log_within, np.log(strays) + log_tail) - np.log(box_volume)
 
 
-# Points answered at once, which bounds the memory for temporaries.
-CHUNK = 1 << 15
-# Bytes of fitted cells that a model holds in memory. The rest are read from disk as needed.
-MOST_HELD = 32_000_000
-
-
-class Atlas:
+class FittedCells:
     """Finds a cell's block by its name.
 
     Parameters
     ----------
     blocks : the fitted blocks' trees. Each is read, and put in `factor_order`, when asked for.
     names : every cell that the fit saw.
-    homes : for each of those, its block and its place in the block; -1 if it was skipped.
+    cell_index : for each of those, its block and its place in the block; -1 if it was skipped.
     """
 
     def __init__(
@@ -211,17 +229,22 @@ class Atlas:
         blocks: Sequence[Record],
         factor_order: Rows,
         names: pd.Index,
-        homes: NDArray[np.int32],
+        cell_index: NDArray[np.int32],
     ) -> None:
-        self.blocks, self.factor_order, self.names, self.homes = blocks, factor_order, names, homes
+        self.blocks, self.factor_order, self.names, self.cell_index = (
+            blocks,
+            factor_order,
+            names,
+            cell_index,
+        )
 
     @classmethod
-    def of(cls, blocks: Sequence[Record], factor_order: Rows, names: pd.Index) -> "Atlas":
-        homes = np.full((len(names), 2), -1, np.int32)
+    def of(cls, blocks: Sequence[Record], factor_order: Rows, names: pd.Index) -> "FittedCells":
+        cell_index = np.full((len(names), 2), -1, np.int32)
         for index, block in enumerate(blocks):
             cells = np.asarray(block["cells"])
-            homes[cells, 0], homes[cells, 1] = index, np.arange(len(cells))
-        return cls(blocks, factor_order, names, homes)
+            cell_index[cells, 0], cell_index[cells, 1] = index, np.arange(len(cells))
+        return cls(blocks, factor_order, names, cell_index)
 
     def block(self, index: int) -> FittedBlock:
         tree = map_arrays(np.asarray, self.blocks[index])
@@ -238,7 +261,7 @@ class Atlas:
 
     def find(self, cell: object) -> tuple[FittedBlock, int]:
         """A fitted cell's block, and its place there."""
-        index, place = self._homes_of(pd.Series([cell]))[0]
+        index, place = self._find_cells(pd.Series([cell]))[0]
         if index < 0:
             raise InputError(f"Cell {str(cell)!r} was not fitted: see skipped_cells_.")
         return self.block(index), int(place)
@@ -254,7 +277,7 @@ class Atlas:
         """Call `answer(block, located, rows)` for all points. Those of no fitted cell get NaN."""
         require_columns(points, ["cell", *"xyz"[:dimensions]])
         axes = [_finite(points[name]) for name in "xyz"[:dimensions]]
-        index, place = self._homes_of(points["cell"], points.get("sample")).T
+        index, place = self._find_cells(points["cell"], points.get("sample")).T
         # NumPy sorts narrow integers in linear time.
         order = np.argsort((index + 1).astype(np.min_scalar_type(len(self.blocks))), kind="stable")
         starts = np.cumsum(np.bincount(index + 1, minlength=len(self.blocks) + 1))
@@ -262,7 +285,7 @@ class Atlas:
 
         def fill(needed: int) -> None:
             block, own = self.block(needed), order[starts[needed] : starts[needed + 1]]
-            for rows in np.split(own, range(CHUNK, len(own), CHUNK)):
+            for rows in np.split(own, range(_CHUNK, len(own), _CHUNK)):
                 located = block.locate(place[rows], *(axis[rows] for axis in axes))
                 values[rows] = answer(block, located, rows).reshape(len(rows), -1)
 
@@ -270,7 +293,7 @@ class Atlas:
             list(run(fill, np.flatnonzero(np.diff(starts)).tolist()))
         return values
 
-    def _homes_of(self, cells: pd.Series, samples: pd.Series | None = None) -> NDArray[np.int32]:
+    def _find_cells(self, cells: pd.Series, samples: pd.Series | None = None) -> NDArray[np.int32]:
         codes, labels = encode_labels(cells)
         rows = self.names.get_indexer(labels)
         if samples is not None and (rows < 0).any():
@@ -291,8 +314,8 @@ class Atlas:
                 f"The model holds no cell {name_some(labels[unknown].unique())}; its cells are "
                 f"{name_some(self.names, 3)}. For other cells, use project() first."
             )
-        homes = np.where(rows[:, None] < 0, -1, self.homes[rows])
-        return np.vstack([homes, np.full((1, 2), -1, np.int32)]).take(codes, axis=0)
+        cell_index = np.where(rows[:, None] < 0, -1, self.cell_index[rows])
+        return np.vstack([cell_index, np.full((1, 2), -1, np.int32)]).take(codes, axis=0)
 
 
 def require_columns(table: pd.DataFrame, names: Sequence[str]) -> None:
@@ -302,7 +325,7 @@ def require_columns(table: pd.DataFrame, names: Sequence[str]) -> None:
         )
 
 
-def _finite(column: pd.Series) -> NDArray[Any]:
+def _finite(column: pd.Series) -> Floats:
     values = pd.to_numeric(column, errors="coerce").to_numpy(float, na_value=np.nan)
     if not np.isfinite(values).all():
         row = int(np.argmin(np.isfinite(values)))
@@ -313,12 +336,7 @@ def _finite(column: pd.Series) -> NDArray[Any]:
     return values
 
 
-# The coefficients with most prior variance are treated jointly, and the rest one by one.
-MOST_JOINT = 1200
-_POINTS, _MASSES = np.polynomial.hermite_e.hermegauss(9)
-
-
-def factor_sd(block: FittedBlock, cell: int, shared: Shared, gene_shares: Floats) -> Floats:
+def _factor_sd(block: FittedBlock, cell: int, params: GlobalParams, gene_shares: Floats) -> Floats:
     """The standard deviation of each factor at each node, (factors, nodes), given the weights.
 
     This is Laplace's approximation with the expected information at each node. It is too slow
@@ -330,18 +348,20 @@ def factor_sd(block: FittedBlock, cell: int, shared: Shared, gene_shares: Floats
     quadrature, fill = block.quadrature
     stretch = block.extents.boxes.stretch(fill)[cell : cell + 1]
     log_scales = block.log_scales[cell : cell + 1]
-    basis = block_basis(block.shape, stretch, shared.smoothness, log_scales)
-    prior = (np.exp(2 * log_scales[..., :1]) * basis.variance)[0].astype(float)
+    basis, prior = block_basis(block.shape, stretch, params.smoothness, log_scales)
+    prior = prior[0].astype(float)
 
-    weights, slope = shared.weights, -np.expm1(-factors)
+    # Eq. 22: I_j = N q_j sum_d share_d v_d v_d' / (w_d . z_j), with v_d = w_d dz/df
+    weights, slope = params.weights, -np.expm1(-factors)
     pairs = (gene_shares[:, None, None] * weights[:, :, None] * weights[:, None]).T
     information = pairs @ (1 / (weights @ factors)) * (block.counts[cell] * quadrature[cell])
     information *= slope[:, None] * slope
 
+    # With Psi = Phi sqrt(d S), f has covariance Psi (1 + Psi' I Psi)^-1 Psi'.
     ranked = np.argsort(-prior, axis=1)
     scale = np.sqrt(np.take_along_axis(prior, ranked, axis=1) * basis.damping[ranked])
     functions = np.take_along_axis(_functions(basis), ranked[..., None], axis=1) * scale[..., None]
-    joint, rest = np.split(functions, [MOST_JOINT // n_factors], axis=1)
+    joint, rest = np.split(functions, [_MOST_JOINT // n_factors], axis=1)
     precision = np.block(
         [
             [joint[k] * row[j] @ joint[j].T for j in range(n_factors)]
@@ -355,6 +375,7 @@ def factor_sd(block: FittedBlock, cell: int, shared: Shared, gene_shares: Floats
         alone = 1 / (1 + rest[k] ** 2 @ information[k, k])
         variance[k] = (columns.T @ columns @ joint[k] * joint[k]).sum(axis=0) + alone @ rest[k] ** 2
 
+    # The root mean square of softplus(f) - z, under that Gaussian.
     field = factors + np.log(slope)
     drawn = np.logaddexp(0, field[..., None] + np.sqrt(variance)[..., None] * _POINTS)
     return np.sqrt((drawn - factors[..., None]) ** 2 @ (_MASSES / _MASSES.sum())) / means
@@ -365,19 +386,3 @@ def _functions(basis: Basis) -> Floats:
     _, n_factors, n_functions = basis.variance.shape
     unit = np.eye(n_functions, dtype=np.float32)[:, None].repeat(n_factors, axis=1)
     return basis.to_grid(unit).swapaxes(0, 1).astype(float)
-
-
-def weight_sd(tally: Tally, shared: Shared) -> Floats:
-    """The standard deviation of each weight: its own noise, and that of the factors' meaning.
-
-    The factors are the corners of the simplex that the genes fill, and a corner is placed about
-    as precisely as a well-measured gene. That doubt grows with a weight's distance from the mean.
-    """
-    weights = shared.weights
-    own = np.einsum("gkk->gk", covariances(tally.information, weights, shared.pseudocounts))
-    own = np.maximum(own, 1e-12)
-    departure = (weights - weights.mean(axis=0)) ** 2
-    typical = 1 / np.mean(1 / own.mean(axis=1))
-    variance = own + typical * departure / (departure.mean(axis=0) + typical)
-    # Laplace's approximation does not know that a share lies between 0 and 1.
-    return np.sqrt(np.minimum(variance / (1 + variance / 0.25), weights * (1 - weights)))

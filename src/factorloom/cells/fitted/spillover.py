@@ -12,9 +12,9 @@ import numpy as np
 import pandas as pd
 from scipy.spatial import KDTree
 
+from factorloom.cells.arrays import Floats
 from factorloom.cells.geometry.blocks import Block
-from factorloom.cells.kernels.arrays import Floats
-from factorloom.cells.kernels.molecule import PADDING, genes_of, positions_of
+from factorloom.cells.kernels import PADDING, genes_of, positions_of
 
 MOST_MOLECULES, MOST_IN_A_CELL = 100_000, 400
 NEIGHBOURS, FEWEST_CELLS = 8, 20

@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.spatial import KDTree
 
+from factorloom.cells import kernels
+from factorloom.cells.arrays import Flags, Floats, Integers, to_device
 from factorloom.cells.geometry import extent
 from factorloom.cells.geometry.extent import (
     Boxes,
@@ -19,9 +21,7 @@ from factorloom.cells.geometry.extent import (
     hull_gap,
 )
 from factorloom.cells.geometry.hulls import CellPoints, carve_bays, convex_hulls
-from factorloom.cells.kernels import cpu
-from factorloom.cells.kernels.arrays import Array, Floats
-from factorloom.cells.kernels.molecule import (
+from factorloom.cells.kernels import (
     DEPTH_STEPS,
     GENE_SHIFT,
     PADDING,
@@ -35,8 +35,215 @@ from factorloom.compiling import compiled
 from factorloom.errors import InputError
 from factorloom.polygons import Polygons, from_shapes
 
+# Enough for top, middle and bottom. The cost of a fit in 3-D grows with it.
+DEPTH_NODES = 5
+# An empty disc is a bay, and no part of the cell, where half of it should hold this many molecules.
+# By chance it would be empty with probability exp(-20).
+_BAY_MOLECULES = 20
+# The hull of fewer flagged molecules says little of the nucleus.
+_LEAST_NUCLEAR_MOLECULES = 5
 
-def pack(points: CellPoints, boxes: Boxes, keys: Keys, occupied: Any) -> None:
+# Of each sample, in the search for repeated detections. 4,000 queries measure a share to 1%.
+_SAMPLED_MOLECULES, _QUERIED_MOLECULES = 12_000, 4_000
+# A molecule's nearest neighbours may be itself again; the later ones show what chance gives.
+_NEAR, _FAR = 6, 12
+# Repeated detections are left in where they affect less than this share of the molecules.
+_LEAST_REPEATED = 0.02
+# With more distinct values than this, z is taken to be continuous.
+_MOST_PLANES = 200
+
+_Cell = tuple[CellPoints, slice]
+
+
+@dataclass(frozen=True)
+class Imaging:
+    """How each sample was imaged, as its molecules show. Its units and instrument may differ."""
+
+    # Detections of one gene within this distance are one molecule.
+    repeat_radii: dict[int, float] = field(default_factory=dict)
+    # Samples whose z is continuous have none.
+    plane_spacings: dict[int, float] = field(default_factory=dict)
+
+
+def of_samples(values: dict[int, float], samples: NDArray[np.int64]) -> Floats:
+    """The value of each cell's sample, or 0."""
+    distinct, which = np.unique(samples, return_inverse=True)
+    return np.array([values.get(sample, 0.0) for sample in distinct.tolist()])[which]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Cells of a like size, on grids of one shape."""
+
+    cells: NDArray[np.int64]  # rows of the table of cells
+    samples: NDArray[np.int64]
+    keys: Keys  # (cells, slots), sorted, of which each cell fills the first `counts`
+    counts: Integers
+    shape: Shape
+    quadrature: Floats  # (cells, nodes): q, the weights that average over the cell
+    fill: Floats  # (cells,): the share of the box that the cell covers
+    stretch: Floats  # (cells, 2): the log of the cell's size over the box's width and length
+    place: Floats  # (cells, nodes), in the table of mean profiles
+    extents: Extents
+    n_strays: int
+    n_repeats: int
+    n_misplaced: int  # outlines that miss most of their cell's molecules, and were not used
+
+    def to(self, device: str) -> Self:
+        """The block with the arrays that a fit reads on "cpu" or "cuda"."""
+        return replace(
+            self,
+            keys=to_device(self.keys, device),
+            counts=to_device(self.counts, device),
+            quadrature=to_device(self.quadrature, device),
+            fill=to_device(self.fill, device),
+            stretch=to_device(self.stretch, device),
+            place=to_device(self.place, device),
+        )
+
+    @property
+    def filled(self) -> Flags:
+        return self.keys != PADDING
+
+    def gene_counts(self, n_genes: int) -> NDArray[np.int64]:
+        return np.bincount(genes_of(self.keys).ravel(), minlength=n_genes)[:n_genes]
+
+    def keep(self, chosen: Flags) -> "Block":
+        """The same cells with only the molecules in the chosen slots."""
+        keys = np.sort(np.where(chosen, self.keys, PADDING), axis=1)
+        counts = (keys != PADDING).sum(axis=1)
+        return replace(self, keys=np.ascontiguousarray(keys[:, : counts.max()]), counts=counts)
+
+
+def grid_side(molecules: ArrayLike) -> Floats:
+    """Nodes along a side of a round cell's grid: more molecules can show finer detail."""
+    return np.clip(3 * np.asarray(molecules) ** 0.25, 12, 64)
+
+
+def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
+    """Lay the cells on grids. Those that span no area are left out: None if that is all."""
+    n_given = len(points.x)
+    points = points.without_strays(of_samples(imaging.plane_spacings, points.samples) == 0)
+    n_strays = n_given - len(points.x)
+    hulls = convex_hulls(points.x, points.y, points.starts)
+    spanning = hulls.areas() > 1e-4 * hulls.perimeters() ** 2
+    if not spanning.any():
+        return None
+    if not spanning.all():
+        points = points.of_cells(spanning)
+        hulls = convex_hulls(points.x, points.y, points.starts)
+
+    outlines = from_shapes(points.outlines)
+    extents, keys, misplaced = _lay_out(points, hulls, outlines, imaging)
+    if misplaced.any():
+        outlines = from_shapes(np.where(misplaced, np.array(None), points.outlines))
+        extents, keys, _ = _lay_out(points, hulls, outlines, imaging)
+    boxes, counts = extents.boxes, points.counts
+    if (radii := of_samples(imaging.repeat_radii, points.samples)).any():
+        _drop_repeats(keys, counts, radii[:, None] / boxes.sides)
+        keys = np.ascontiguousarray(keys[:, : counts.max()])
+    _, rows, columns = extents.distance.shape
+    shape = (1 if points.z is None else DEPTH_NODES, rows, columns)
+    quadrature, fill = extents.quadrature(shape[0])
+    return Block(
+        cells=points.cells,
+        samples=points.samples,
+        keys=keys,
+        counts=counts,
+        shape=shape,
+        quadrature=quadrature,
+        fill=fill,
+        stretch=boxes.stretch(fill),
+        place=np.tile(_places(points, extents, shape), shape[0]),
+        extents=extents,
+        n_strays=n_strays,
+        n_repeats=len(points.x) - int(counts.sum()),
+        n_misplaced=int(misplaced.sum()),
+    )
+
+
+def _lay_out(
+    points: CellPoints, hulls: Polygons, outlines: Polygons, imaging: Imaging
+) -> tuple[Extents, Keys, Flags]:
+    """The cells' extents and sorted keys, and whose outlines miss most of their molecules."""
+    counts, outlined = points.counts, outlines.sizes > 0
+    edges = outlines.where(outlined, hulls) if outlined.any() else hulls
+    gap = hull_gap(hulls, counts)
+    boxes = Boxes(*enclose(hulls, edges, 2 * gap * ~outlined), *_depths(points, imaging))
+    shape = _grid_shape(points, boxes)
+    size = boxes.size
+
+    keys = np.full((len(counts), counts.max()), PADDING)
+    occupied = np.zeros((len(counts), *shape[1:]), bool)
+    _fill_keys(points, boxes, keys, occupied)
+    keys.sort(axis=1)
+
+    distance = distance_grids(edges, boxes, shape)
+    bay = np.sqrt(2 * _BAY_MOLECULES * hulls.areas() / counts / np.pi) / size
+    spacing = boxes.sides[:, ::-1] / size[:, None] / (np.array(shape[1:]) - 1)
+    carve_bays(distance, occupied, spacing, np.where(outlined, np.inf, bay), np.empty(shape[2]))
+
+    outside: Floats = np.zeros(len(counts))
+    height, decay = np.ones(len(counts)), gap / size
+    if outlined.any():
+        outside, beyond = _outside(keys, counts, distance)
+        mass = outside / (1 - outside) * edges.areas() / edges.perimeters() / size
+        decay = np.where(outlined, np.maximum(beyond, mass), decay)
+        height = np.where(outlined, mass / decay, height)
+    extents = Extents(
+        boxes, distance.astype(np.float16), height.astype("f4"), decay.astype("f4"), outlined
+    )
+    return extents, keys, outlined & (outside > 0.5)
+
+
+def _outside(keys: Keys, counts: Integers, distance: Floats) -> tuple[Floats, Floats]:
+    """The share of each cell's molecules that lie outside it, and their mean distance."""
+    n_cells, rows, columns = distance.shape
+    inside = kernels.interpolate(keys, counts, (1, rows, columns), distance.reshape(n_cells, 1, -1))
+    beyond = np.maximum(-inside[..., 0], 0)
+    n_outside = np.count_nonzero(beyond, axis=1)
+    return (n_outside + 0.5) / (counts + 1), (beyond.sum(axis=1) + 0.01) / (n_outside + 1)
+
+
+def _grid_shape(points: CellPoints, boxes: Boxes) -> Shape:
+    """One shape for the block, from its median count and its median ratio of length to width."""
+    side = float(grid_side(np.median(points.counts)))
+    # The edge of a nucleus needs a finer grid than a sparse cell would get.
+    if points.has_nuclei:
+        side = max(side, 18)
+    elongation = min(np.median(boxes.sides[:, 0] / boxes.sides[:, 1]), 6) ** 0.3
+    return 1, 2 * round(side / elongation / 2), 2 * round(side * elongation / 2)
+
+
+def _depths(points: CellPoints, imaging: Imaging) -> tuple[Floats, Floats, NDArray[np.int64]]:
+    """Each cell's floor, height and number of planes."""
+    counts = points.counts
+    if points.z is None:
+        return np.zeros(len(counts)), np.ones(len(counts)), np.zeros_like(counts)
+    low = np.minimum.reduceat(points.z, points.starts[:-1]).astype(float)
+    span = np.maximum.reduceat(points.z, points.starts[:-1]) - low
+    spacing = of_samples(imaging.plane_spacings, points.samples)
+    pad = np.select([spacing > 0, span > 0], [spacing / 2, span / counts], 0.5)
+    planes = np.rint((span + 2 * pad) / np.where(spacing > 0, spacing, np.inf))
+    return low - pad, span + 2 * pad, planes.astype(np.int64)
+
+
+def _places(points: CellPoints, extents: Extents, shape: Shape) -> Floats:
+    """The nodes' places in the mean profiles. A nucleus is its outline, or its molecules' hull."""
+    n_cells = len(points.cells)
+    nuclei, gap = from_shapes(points.nuclei), np.zeros(n_cells)
+    if points.in_nucleus is not None and not nuclei.sizes.all():
+        flagged = points.of_rows(points.in_nucleus == 1)
+        hulls = convex_hulls(flagged.x, flagged.y, flagged.starts)
+        from_flags = (nuclei.sizes == 0) & (flagged.counts >= _LEAST_NUCLEAR_MOLECULES)
+        gap = from_flags * hull_gap(hulls, flagged.counts) / extents.boxes.size
+        nuclei = hulls.where(from_flags, nuclei)
+    to_nucleus = distance_grids(nuclei, extents.boxes, shape) + gap[:, None, None]
+    place = extent.places(extents.distance.astype(np.float32), to_nucleus)
+    return place.astype(np.float16).astype(np.float32)
+
+
+def _fill_keys(points: CellPoints, boxes: Boxes, keys: Keys, occupied: Flags) -> None:
     """Fill each cell's row of `keys`, and mark the grid node nearest to each molecule."""
     frames = np.column_stack([boxes.corner, boxes.axis, boxes.sides, boxes.floor, boxes.height])
     z = np.empty(0) if points.z is None else points.z
@@ -45,7 +252,14 @@ def pack(points: CellPoints, boxes: Boxes, keys: Keys, occupied: Any) -> None:
 
 @compiled
 def _pack(
-    x: Any, y: Any, z: Any, gene: Any, starts: Any, frames: Any, keys: Any, occupied: Any
+    x: Floats,
+    y: Floats,
+    z: Floats,
+    gene: NDArray[np.uint16],
+    starts: Integers,
+    frames: Floats,
+    keys: Keys,
+    occupied: Flags,
 ) -> None:
     last_row, last_column = occupied.shape[1] - 1, occupied.shape[2] - 1
     for cell in range(len(frames)):
@@ -67,7 +281,7 @@ def _pack(
 
 
 @compiled
-def drop_repeats(keys: Any, counts: Any, radii: Any) -> None:
+def _drop_repeats(keys: Keys, counts: Integers, radii: Floats) -> None:
     """Keep one of each gene's detections within `radii` (cells, 2), as fractions of the sides."""
     mask = PLANE_STEPS - 1
     for cell in range(len(counts)):
@@ -93,197 +307,11 @@ def drop_repeats(keys: Any, counts: Any, radii: Any) -> None:
         counts[cell] = kept
 
 
-DEPTH_NODES = 5
-# An empty disc is a bay, and no part of the cell, where half of it should hold this many molecules.
-BAY_MOLECULES = 20
-LEAST_NUCLEAR_MOLECULES = 5
+def estimate_imaging(blocks: Sequence[CellPoints], counted: Collection[int] = ()) -> Imaging:
+    """Find each sample's repeated detections and imaging planes.
 
-
-@dataclass(frozen=True)
-class Geometry:
-    """What was measured for each sample, whose units and instrument may be its own."""
-
-    # Detections of one gene within this distance are one molecule.
-    repeat_radii: dict[int, float] = field(default_factory=dict)
-    # Samples whose z is continuous have none.
-    plane_spacings: dict[int, float] = field(default_factory=dict)
-
-
-def of_samples(values: dict[int, float], samples: NDArray[np.int64]) -> Floats:
-    """The value of each cell's sample, or 0."""
-    distinct, which = np.unique(samples, return_inverse=True)
-    return np.array([values.get(sample, 0.0) for sample in distinct.tolist()])[which]
-
-
-@dataclass(frozen=True)
-class Block:
-    """Cells of a like size, on grids of one shape."""
-
-    cells: NDArray[np.int64]  # rows of the table of cells
-    samples: NDArray[np.int64]
-    keys: Array  # (cells, slots), sorted, of which each cell fills the first `counts`
-    counts: Array
-    shape: Shape
-    quadrature: Array  # (cells, nodes): weights that average over the cell
-    fill: Array  # (cells,): the share of the box that the cell covers
-    stretch: Array  # (cells, 2): the log of the cell's size over the box's width and length
-    place: Array  # (cells, nodes), in the table of mean profiles
-    extents: Extents
-    n_strays: int
-    n_repeats: int
-    n_misplaced: int  # outlines that miss most of their cell's molecules, and were not used
-
-    @property
-    def filled(self) -> NDArray[np.bool_]:
-        return self.keys != PADDING
-
-    def gene_counts(self, n_genes: int) -> NDArray[np.int64]:
-        return np.bincount(genes_of(self.keys).ravel(), minlength=n_genes)[:n_genes]
-
-    def keep(self, chosen: NDArray[np.bool_]) -> "Block":
-        """The same cells with only the molecules in the chosen slots."""
-        keys = np.sort(np.where(chosen, self.keys, PADDING), axis=1)
-        counts = (keys != PADDING).sum(axis=1)
-        return replace(self, keys=np.ascontiguousarray(keys[:, : counts.max()]), counts=counts)
-
-
-def grid_side(molecules: Any) -> Any:
-    """Nodes along a side of a round cell's grid: more molecules can show finer detail."""
-    return np.clip(3 * molecules**0.25, 12, 64)
-
-
-def prepare_block(points: CellPoints, geometry: Geometry) -> Block | None:
-    """Lay the cells on grids. Those that span no area are left out: None if that is all."""
-    n_given = len(points.x)
-    points = points.without_strays(of_samples(geometry.plane_spacings, points.samples) == 0)
-    n_strays = n_given - len(points.x)
-    hulls = convex_hulls(points.x, points.y, points.starts)
-    spanning = hulls.areas() > 1e-4 * hulls.perimeters() ** 2
-    if not spanning.any():
-        return None
-    if not spanning.all():
-        points = points.of_cells(spanning)
-        hulls = convex_hulls(points.x, points.y, points.starts)
-
-    outlines = from_shapes(points.outlines)
-    extents, keys, misplaced = _lay_out(points, hulls, outlines, geometry)
-    if misplaced.any():
-        outlines = from_shapes(np.where(misplaced, np.array(None), points.outlines))
-        extents, keys, _ = _lay_out(points, hulls, outlines, geometry)
-    boxes, counts = extents.boxes, points.counts
-    if (radii := of_samples(geometry.repeat_radii, points.samples)).any():
-        drop_repeats(keys, counts, radii[:, None] / boxes.sides)
-        keys = np.ascontiguousarray(keys[:, : counts.max()])
-    _, rows, columns = extents.distance.shape
-    shape = (1 if points.z is None else DEPTH_NODES, rows, columns)
-    quadrature, fill = extents.quadrature(shape[0])
-    return Block(
-        cells=points.cells,
-        samples=points.samples,
-        keys=keys,
-        counts=counts,
-        shape=shape,
-        quadrature=quadrature,
-        fill=fill,
-        stretch=boxes.stretch(fill),
-        place=np.tile(_places(points, extents, shape), shape[0]),
-        extents=extents,
-        n_strays=n_strays,
-        n_repeats=len(points.x) - int(counts.sum()),
-        n_misplaced=int(misplaced.sum()),
-    )
-
-
-def _lay_out(
-    points: CellPoints, hulls: Polygons, outlines: Polygons, geometry: Geometry
-) -> tuple[Extents, Keys, NDArray[np.bool_]]:
-    """The cells' extents and sorted keys, and whose outlines miss most of their molecules."""
-    counts, outlined = points.counts, outlines.sizes > 0
-    edges = outlines.where(outlined, hulls) if outlined.any() else hulls
-    gap = hull_gap(hulls, counts)
-    boxes = Boxes(*enclose(hulls, edges, 2 * gap * ~outlined), *_depths(points, geometry))
-    shape = _grid_shape(points, boxes)
-    size = boxes.size
-
-    keys = np.full((len(counts), counts.max()), PADDING)
-    occupied = np.zeros((len(counts), *shape[1:]), bool)
-    pack(points, boxes, keys, occupied)
-    keys.sort(axis=1)
-
-    distance = distance_grids(edges, boxes, shape)
-    bay = np.sqrt(2 * BAY_MOLECULES * hulls.areas() / counts / np.pi) / size
-    spacing = boxes.sides[:, ::-1] / size[:, None] / (np.array(shape[1:]) - 1)
-    carve_bays(distance, occupied, spacing, np.where(outlined, np.inf, bay), np.empty(shape[2]))
-
-    outside: Floats = np.zeros(len(counts))
-    height, decay = np.ones(len(counts)), gap / size
-    if outlined.any():
-        outside, beyond = _outside(keys, counts, distance)
-        mass = outside / (1 - outside) * edges.areas() / edges.perimeters() / size
-        decay = np.where(outlined, np.maximum(beyond, mass), decay)
-        height = np.where(outlined, mass / decay, height)
-    extents = Extents(
-        boxes, distance.astype(np.float16), height.astype("f4"), decay.astype("f4"), outlined
-    )
-    return extents, keys, outlined & (outside > 0.5)
-
-
-def _outside(keys: Keys, counts: NDArray[Any], distance: Floats) -> tuple[Floats, Floats]:
-    """The share of each cell's molecules that lie outside it, and their mean distance."""
-    n_cells, rows, columns = distance.shape
-    inside = cpu.interpolate(keys, counts, (1, rows, columns), distance.reshape(n_cells, 1, -1))
-    beyond = np.maximum(-inside[..., 0], 0)
-    n_outside = np.count_nonzero(beyond, axis=1)
-    return (n_outside + 0.5) / (counts + 1), (beyond.sum(axis=1) + 0.01) / (n_outside + 1)
-
-
-def _grid_shape(points: CellPoints, boxes: Boxes) -> Shape:
-    side = grid_side(np.median(points.counts))
-    if points.has_nuclei:
-        side = max(side, 18)
-    elongation = min(np.median(boxes.sides[:, 0] / boxes.sides[:, 1]), 6) ** 0.3
-    return 1, 2 * round(side / elongation / 2), 2 * round(side * elongation / 2)
-
-
-def _depths(points: CellPoints, geometry: Geometry) -> tuple[Floats, Floats, NDArray[np.int64]]:
-    """Each cell's floor, height and number of planes."""
-    counts = points.counts
-    if points.z is None:
-        return np.zeros(len(counts)), np.ones(len(counts)), np.zeros_like(counts)
-    low = np.minimum.reduceat(points.z, points.starts[:-1]).astype(float)
-    span = np.maximum.reduceat(points.z, points.starts[:-1]) - low
-    spacing = of_samples(geometry.plane_spacings, points.samples)
-    pad = np.select([spacing > 0, span > 0], [spacing / 2, span / counts], 0.5)
-    planes = np.rint((span + 2 * pad) / np.where(spacing > 0, spacing, np.inf))
-    return low - pad, span + 2 * pad, planes.astype(np.int64)
-
-
-def _places(points: CellPoints, extents: Extents, shape: Shape) -> Floats:
-    """The nodes' places in the mean profiles. A nucleus is its outline, or its molecules' hull."""
-    n_cells = len(points.cells)
-    nuclei, gap = from_shapes(points.nuclei), np.zeros(n_cells)
-    if points.in_nucleus is not None and not nuclei.sizes.all():
-        flagged = points.of_rows(points.in_nucleus == 1)
-        hulls = convex_hulls(flagged.x, flagged.y, flagged.starts)
-        from_flags = (nuclei.sizes == 0) & (flagged.counts >= LEAST_NUCLEAR_MOLECULES)
-        gap = from_flags * hull_gap(hulls, flagged.counts) / extents.boxes.size
-        nuclei = hulls.where(from_flags, nuclei)
-    to_nucleus = distance_grids(nuclei, extents.boxes, shape) + gap[:, None, None]
-    place = extent.places(extents.distance.astype(np.float32), to_nucleus)
-    return place.astype(np.float16).astype(np.float32)
-
-
-SURVEYED_MOLECULES, QUERIED_MOLECULES = 12_000, 4_000
-# A molecule's nearest neighbours may be itself again; the later ones show what chance gives.
-NEAR, FAR = 6, 12
-LEAST_REPEATED = 0.02
-MOST_PLANES = 200
-
-_Cell = tuple[CellPoints, slice]
-
-
-def survey(blocks: Sequence[CellPoints], counted: Collection[int] = ()) -> Geometry:
-    """In the `counted` samples, molecules at one place are a row's count and no repeats."""
+    In the `counted` samples, molecules at one place come from a row's count, and are all kept.
+    """
     by_sample: dict[int, list[_Cell]] = defaultdict(list)
     # Cells are taken from each block in turn, so that the first few are of all sizes.
     for cell in range(max(len(points.cells) for points in blocks)):
@@ -300,7 +328,7 @@ def survey(blocks: Sequence[CellPoints], counted: Collection[int] = ()) -> Geome
             "Fit with dimensions=2."
         )
     detected = {name: cells for name, cells in by_sample.items() if name not in counted}
-    return Geometry(
+    return Imaging(
         {name: radius for name, cells in detected.items() if (radius := _repeat_radius(cells))},
         {name: step for name, cells in by_sample.items() if (step := _plane_spacing(cells))},
     )
@@ -315,7 +343,7 @@ def _plane_spacing(sample: Sequence[_Cell]) -> float:
     """The distance between imaging planes, or 0 if z is continuous or not used."""
     depths = np.concatenate([[], *(own.z[rows] for own, rows in sample if own.z is not None)])
     levels = np.unique(depths)
-    if len(levels) < 2 or len(levels) > min(MOST_PLANES, len(depths) / 10):
+    if len(levels) < 2 or len(levels) > min(_MOST_PLANES, len(depths) / 10):
         return 0.0
     return float(np.median(np.diff(levels)))
 
@@ -329,24 +357,24 @@ def _repeat_radius(sample: Sequence[_Cell]) -> float:
     cells = _cells(sample)
     if not cells:
         return 0.0
-    stride = max(sum(len(gene) for _, gene in cells) // QUERIED_MOLECULES, 1)
+    stride = max(sum(len(gene) for _, gene in cells) // _QUERIED_MOLECULES, 1)
     distances, alike, random = [], [], np.random.default_rng(0)
     for places, gene in cells:
         # Coordinates in whole pixels tie, and a tie must not favour the molecule or its gene.
         places = places + random.normal(0, 1e-7 * np.ptp(places, axis=0).max(), places.shape)
         tree = KDTree(places, balanced_tree=False)
-        distance, neighbour = tree.query(places[::stride], k=FAR + 1)
-        distances.append(distance[:, 1 : NEAR + 1])
+        distance, neighbour = tree.query(places[::stride], k=_FAR + 1)
+        distances.append(distance[:, 1 : _NEAR + 1])
         alike.append(gene[neighbour[:, 1:]] == gene[::stride, None])
     same = np.vstack(alike)
-    excess = same[:, :NEAR] - same[:, NEAR + 2 :].mean(axis=1, keepdims=True)
-    nearest = excess[:, 0] - excess[:, NEAR // 2 :].mean(axis=1)
-    if nearest.mean() < max(LEAST_REPEATED, 4 * nearest.std() / np.sqrt(len(nearest))):
+    excess = same[:, :_NEAR] - same[:, _NEAR + 2 :].mean(axis=1, keepdims=True)
+    nearest = excess[:, 0] - excess[:, _NEAR // 2 :].mean(axis=1)
+    if nearest.mean() < max(_LEAST_REPEATED, 4 * nearest.std() / np.sqrt(len(nearest))):
         return 0.0
     distance = np.vstack(distances).ravel()
     order = np.argsort(distance, kind="stable")
     # The radius ends where fewer than half of the same-gene pairs are more than chance gives.
-    gain = np.cumsum((2 * excess - same[:, :NEAR]).ravel()[order])
+    gain = np.cumsum((2 * excess - same[:, :_NEAR]).ravel()[order])
     # The margin takes in twins that all lie one fixed step apart.
     return float(max(1.02 * distance[order[gain.argmax()]], 1e-3 * np.median(distance)))
 
@@ -357,10 +385,10 @@ def _cells(sample: Sequence[_Cell]) -> list[tuple[Floats, NDArray[np.uint16]]]:
     n_molecules = 0
     for points, rows in sample:
         x, y, gene = points.x[rows], points.y[rows], points.gene[rows]
-        if len(gene) > FAR:
+        if len(gene) > _FAR:
             order = np.lexsort((gene, y, x))
             found.append((np.column_stack([x, y])[order], gene[order]))
             n_molecules += len(gene)
-        if n_molecules >= SURVEYED_MOLECULES:
+        if n_molecules >= _SAMPLED_MOLECULES:
             break
     return found

@@ -1,9 +1,10 @@
-"""Where each cell is: a box around it, and its signed distance on the box's grid.
+"""Where each cell is: its box, the signed distance to its edge, and its nodes' radial places.
 
 Inside the cell, cover is 1. Outside it falls exponentially, in a halo whose mass is the share of
 molecules to be expected there: past an outline that was drawn too tight, or past a convex hull.
 
-One table of knots serves two kinds of cell, and each grid node has a fractional *place* in it:
+The mean of f is a profile, linear between knots (eq. 2 of docs/cells-model.md). One table of knots
+serves two kinds of cell, and each grid node has a fractional *place* in it:
 
 - knot 0 is the level about which the others lie;
 - `MEMBRANE_KNOTS`: with no known nucleus, from the cell's middle (0) to its edge (1);
@@ -12,19 +13,35 @@ One table of knots serves two kinds of cell, and each grid node has a fractional
 
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from factorloom.cells.arrays import Floats, Integers, namespace
 from factorloom.cells.geometry.hulls import widen_spans
-from factorloom.cells.kernels.arrays import Array, Floats, namespace
-from factorloom.cells.kernels.molecule import Shape
+from factorloom.cells.kernels import Shape
 from factorloom.polygons import Polygons, signed_distances
 
 # Cover is constant on pixels, this many to a grid step.
 PIXELS_PER_STEP = 2
+# The angles tried for a cell's box: every 5 degrees of a quarter turn.
 _TURNS = np.arange(18) * np.pi / 36
+
+# The knots lie closest at the edges of nucleus and cell, where patterns change fastest.
+MEMBRANE_RADII = np.array([0, 0.3, 0.55, 0.75, 0.9, 1])
+NUCLEUS_RADII = np.array([-1, -0.5, -0.2, 0, 0.1, 0.22, 0.36, 0.5, 0.65, 0.8, 0.9, 1])
+MEMBRANE_KNOTS = 1 + np.arange(len(MEMBRANE_RADII))
+NUCLEUS_KNOTS = 1 + len(MEMBRANE_RADII) + np.arange(len(NUCLEUS_RADII))
+N_KNOTS = 1 + len(MEMBRANE_RADII) + len(NUCLEUS_RADII)
+
+# The level at which softplus is 1, the mean of a factor over its cell.
+FLAT_LEVEL = float(np.log(np.e - 1))
+# The prior of a profile is weak: standard deviations of its level, of each knot about the level,
+# and of the step between neighbouring knots, in the units of f.
+LEVEL_SD, KNOT_SD, NEIGHBOUR_SD = 1.0, 10.0, 1.5
+
+# Which of a block's cells: one, several, or a slice of them.
+_Cells = int | Integers | slice
 
 
 @dataclass(frozen=True)
@@ -47,13 +64,13 @@ class Boxes:
         """The log of the root of each cell's area, over its box's width and length."""
         return np.log((np.sqrt(fill) * self.size)[:, None] / self.sides[:, ::-1]).astype(np.float32)
 
-    def along_sides(self, cell: Any, x: Floats, y: Floats) -> tuple[Floats, Floats]:
+    def along_sides(self, cell: _Cells, x: Floats, y: Floats) -> tuple[Floats, Floats]:
         """Distances from the corner along the long and the short side."""
         dx, dy = x - self.corner[cell, 0], y - self.corner[cell, 1]
         cos, sin = self.axis[cell, 0], self.axis[cell, 1]
         return dx * cos + dy * sin, dy * cos - dx * sin
 
-    def to_input(self, cell: Any, across: Floats, down: Floats) -> tuple[Floats, Floats]:
+    def to_input(self, cell: _Cells, across: Floats, down: Floats) -> tuple[Floats, Floats]:
         """The x and y of points given as fractions of the long and the short side."""
         first, second = across * self.sides[cell, 0], down * self.sides[cell, 1]
         cos, sin = self.axis[cell, 0], self.axis[cell, 1]
@@ -69,7 +86,7 @@ class Extents:
     halo_decay: Floats  # (cells,), in units of size
     outlined: NDArray[np.bool_]  # (cells,): whether the edge is a given outline
 
-    def cover(self, cell: Any, distance: Floats) -> Floats:
+    def cover(self, cell: _Cells, distance: Floats) -> Floats:
         """The mean cover of pixels whose centres lie at these signed distances."""
         _, rows, columns = self.distance.shape
         half = np.float32(0.5 / PIXELS_PER_STEP / np.sqrt((rows - 1) * (columns - 1)))
@@ -104,7 +121,7 @@ def midpoints(nodes: int, pieces: int) -> Floats:
     return np.maximum(1 - np.abs(place[:, None] - np.arange(nodes)), 0).astype(np.float32)
 
 
-def hull_gap(hulls: Polygons, counts: NDArray[Any]) -> Floats:
+def hull_gap(hulls: Polygons, counts: Integers) -> Floats:
     """How far past the hull of its points a shape typically reaches.
 
     A new point falls outside the hull as often as an old one is a corner of it.
@@ -152,17 +169,6 @@ def distance_grids(shapes: Polygons, boxes: Boxes, shape: Shape) -> Floats:
     return distances.reshape(-1, rows, columns)
 
 
-MEMBRANE_RADII = np.array([0, 0.3, 0.55, 0.75, 0.9, 1])
-NUCLEUS_RADII = np.array([-1, -0.5, -0.2, 0, 0.1, 0.22, 0.36, 0.5, 0.65, 0.8, 0.9, 1])
-MEMBRANE_KNOTS = 1 + np.arange(len(MEMBRANE_RADII))
-NUCLEUS_KNOTS = 1 + len(MEMBRANE_RADII) + np.arange(len(NUCLEUS_RADII))
-N_KNOTS = 1 + len(MEMBRANE_RADII) + len(NUCLEUS_RADII)
-
-# The level at which softplus is 1, the mean of a factor over its cell.
-FLAT_LEVEL = float(np.log(np.e - 1))
-LEVEL_SD, KNOT_SD, NEIGHBOUR_SD = 1.0, 10.0, 1.5
-
-
 def places(to_membrane: Floats, to_nucleus: Floats) -> Floats:
     """Each node's place, from signed distances (cells, rows, columns) that are positive inside.
 
@@ -183,8 +189,8 @@ def places(to_membrane: Floats, to_nucleus: Floats) -> Floats:
     return np.where(core > 0, np.interp(radius, NUCLEUS_RADII, NUCLEUS_KNOTS), place)
 
 
-def knot_weights(place: Array) -> tuple[slice, Array]:
-    """The range of knots in use, and their interpolation weights (cells, knots, nodes)."""
+def knot_weights(place: Floats) -> tuple[slice, Floats]:
+    """The knots in use, and their interpolation weights, A of eq. 2: (cells, knots, nodes)."""
     xp = namespace(place)
     used = slice(int(place.min()), int(xp.ceil(place.max())) + 1)
     knots = xp.arange(N_KNOTS, dtype=np.float32)[used, None]
@@ -195,7 +201,7 @@ def knot_weights(place: Array) -> tuple[slice, Array]:
 
 @cache
 def prior_precision() -> Floats:
-    """Neighbouring knots are alike, and all lie about the level. The mean is `FLAT_LEVEL`."""
+    """P of eq. 4: neighbouring knots are alike, and all lie about the level."""
     unit = np.eye(N_KNOTS)
     steps = [np.diff(unit[knots], axis=0) for knots in (MEMBRANE_KNOTS, NUCLEUS_KNOTS)]
     rows = [unit[:1] / LEVEL_SD, (unit[1:] - unit[0]) / KNOT_SD, np.vstack(steps) / NEIGHBOUR_SD]

@@ -1,5 +1,6 @@
-"""Compiled plane geometry for many cells at once. No result depends on the order of the points.
+"""The molecules of many cells, and their plane geometry: hulls, bays and stray points.
 
+No result depends on the order of the points.
 Points and edges are ragged: those of cell i are `starts[i] : starts[i + 1]`.
 """
 
@@ -10,11 +11,70 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
+from factorloom.cells.arrays import Flags, Floats, Integers
 from factorloom.compiling import compiled, vectorised
 from factorloom.polygons import Polygons
 
+_ROW_FIELDS = ("x", "y", "z", "gene", "in_nucleus")
 
-def convex_hulls(x: NDArray[Any], y: NDArray[Any], starts: NDArray[np.int64]) -> Polygons:
+
+@dataclass(frozen=True)
+class CellPoints:
+    """The molecules of the i-th cell are rows `starts[i] : starts[i + 1]`."""
+
+    cells: NDArray[np.int64]  # rows of the table of cells
+    starts: NDArray[np.int64]
+    outlines: NDArray[np.object_]  # for each cell, a Shapely polygon or None
+    nuclei: NDArray[np.object_]
+    samples: NDArray[np.int64]  # each cell's sample, by number
+    x: NDArray[np.float64]
+    y: NDArray[np.float64]
+    z: NDArray[np.float64] | None
+    gene: NDArray[np.uint16]
+    in_nucleus: NDArray[np.int8] | None
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        return np.diff(self.starts)
+
+    @property
+    def has_nuclei(self) -> bool:
+        flagged = self.in_nucleus is not None and (self.in_nucleus == 1).any()
+        return bool(flagged or shapely.is_geometry(self.nuclei).any())
+
+    def of_rows(self, chosen: Flags) -> "CellPoints":
+        columns: dict[str, Any] = {
+            name: column[chosen]
+            for name in _ROW_FIELDS
+            if (column := getattr(self, name)) is not None
+        }
+        return replace(self, starts=np.searchsorted(np.flatnonzero(chosen), self.starts), **columns)
+
+    def of_cells(self, chosen: Flags) -> "CellPoints":
+        return replace(
+            self.of_rows(np.repeat(chosen, self.counts)),
+            cells=self.cells[chosen],
+            starts=np.concatenate([[0], np.cumsum(self.counts[chosen])]),
+            outlines=self.outlines[chosen],
+            nuclei=self.nuclei[chosen],
+            samples=self.samples[chosen],
+        )
+
+    def without_strays(self, in_depth: Flags) -> "CellPoints":
+        """Without molecules many cell widths away, which would stretch the grid over nothing.
+
+        `in_depth` says for each cell whether z counts: one plane may rightly hold nearly all.
+        """
+        stray = np.zeros(len(self.x), bool)
+        if self.z is not None:
+            _mark_strays(self.z, self.starts, stray, np.empty(64, np.int64))
+            stray &= np.repeat(in_depth, self.counts)
+        for values in (self.x, self.y):
+            _mark_strays(values, self.starts, stray, np.empty(64, np.int64))
+        return self.of_rows(~stray).without_strays(in_depth) if stray.any() else self
+
+
+def convex_hulls(x: Floats, y: Floats, starts: NDArray[np.int64]) -> Polygons:
     """The convex hull of each cell's points."""
     most = int(np.diff(starts).max())
     edges, edge_starts = np.empty((len(x) + 2 * len(starts), 4)), np.zeros_like(starts)
@@ -24,7 +84,7 @@ def convex_hulls(x: NDArray[Any], y: NDArray[Any], starts: NDArray[np.int64]) ->
 
 @compiled
 def _gather_outside(
-    points: Any, first: int, last: int, ax: float, ay: float, bx: float, by: float
+    points: Floats, first: int, last: int, ax: float, ay: float, bx: float, by: float
 ) -> int:
     """Move the points to the right of the line from a to b to the front, and say where they end."""
     for index in range(first, last):
@@ -37,7 +97,7 @@ def _gather_outside(
 
 
 @compiled
-def _farthest(points: Any, first: int, last: int, dx: float, dy: float) -> tuple[float, float]:
+def _farthest(points: Floats, first: int, last: int, dx: float, dy: float) -> tuple[float, float]:
     best, best_x, best_y = -np.inf, 0.0, 0.0
     for index in range(first, last):
         x, y = points[np.uint64(index), 0], points[np.uint64(index), 1]
@@ -49,11 +109,18 @@ def _farthest(points: Any, first: int, last: int, dx: float, dy: float) -> tuple
 
 @compiled
 def _quickhull(
-    x: Any, y: Any, starts: Any, edges: Any, edge_starts: Any, points: Any, stack: Any
+    x: Floats,
+    y: Floats,
+    starts: Integers,
+    edges: Floats,
+    edge_starts: Integers,
+    points: Floats,
+    stack: Floats,
 ) -> None:
     n_edges = np.int64(0)
     for cell in range(len(starts) - 1):
-        first: Any = np.int64(0)  # a plain 0 would compile the helpers once more, for that value
+        # A plain 0 would compile the helpers once more, for that value.
+        first: Any = np.int64(0)
         last = starts[cell + 1] - starts[cell]
         for index in range(last):
             points[index, 0], points[index, 1] = x[starts[cell] + index], y[starts[cell] + index]
@@ -83,7 +150,9 @@ def _quickhull(
 
 
 @compiled
-def widen_spans(edges: Any, starts: Any, origins: Any, axes: Any, low: Any, high: Any) -> None:
+def widen_spans(
+    edges: Floats, starts: Integers, origins: Floats, axes: Floats, low: Floats, high: Floats
+) -> None:
     """Widen each cell's span along each of the `axes` (2, axes) to hold its shape's corners."""
     for cell in range(len(starts) - 1):
         for edge in range(starts[cell], starts[cell + 1]):
@@ -95,7 +164,9 @@ def widen_spans(edges: Any, starts: Any, origins: Any, axes: Any, low: Any, high
 
 
 @vectorised
-def carve_bays(depth: Any, occupied: Any, spacing: Any, least_radius: Any, columns: Any) -> None:
+def carve_bays(
+    depth: Floats, occupied: Flags, spacing: Floats, least_radius: Floats, columns: Floats
+) -> None:
     """Cut from each cell's signed distances the large empty discs that open to the outside.
 
     `depth` and `occupied` are (cells, rows, columns), and `spacing` is (cells, y and x).
@@ -134,7 +205,7 @@ def carve_bays(depth: Any, occupied: Any, spacing: Any, least_radius: Any, colum
 
 
 @compiled
-def mark_strays(values: Any, starts: Any, stray: Any, bins: Any) -> None:
+def _mark_strays(values: Floats, starts: Integers, stray: Flags, bins: Integers) -> None:
     """Mark points far beyond the span that holds 95% of their cell, along one coordinate."""
     n_bins = len(bins)
     for cell in range(len(starts) - 1):
@@ -160,62 +231,3 @@ def mark_strays(values: Any, starts: Any, stray: Any, bins: Any) -> None:
             for index in range(len(own)):
                 place = (own[index] - low) * scale
                 stray[starts[cell] + index] |= place < first - reach or place > last + 1 + reach
-
-
-ROW_FIELDS = ("x", "y", "z", "gene", "in_nucleus")
-
-
-@dataclass(frozen=True)
-class CellPoints:
-    """The molecules of the i-th cell are rows `starts[i] : starts[i + 1]`."""
-
-    cells: NDArray[np.int64]  # rows of the table of cells
-    starts: NDArray[np.int64]
-    outlines: NDArray[np.object_]  # for each cell, a Shapely polygon or None
-    nuclei: NDArray[np.object_]
-    samples: NDArray[np.int64]  # each cell's sample, by number
-    x: NDArray[np.float64]
-    y: NDArray[np.float64]
-    z: NDArray[np.float64] | None
-    gene: NDArray[np.uint16]
-    in_nucleus: NDArray[np.int8] | None
-
-    @property
-    def counts(self) -> NDArray[np.int64]:
-        return np.diff(self.starts)
-
-    @property
-    def has_nuclei(self) -> bool:
-        flagged = self.in_nucleus is not None and (self.in_nucleus == 1).any()
-        return bool(flagged or shapely.is_geometry(self.nuclei).any())
-
-    def of_rows(self, chosen: NDArray[np.bool_]) -> "CellPoints":
-        columns: dict[str, Any] = {
-            name: column[chosen]
-            for name in ROW_FIELDS
-            if (column := getattr(self, name)) is not None
-        }
-        return replace(self, starts=np.searchsorted(np.flatnonzero(chosen), self.starts), **columns)
-
-    def of_cells(self, chosen: NDArray[np.bool_]) -> "CellPoints":
-        return replace(
-            self.of_rows(np.repeat(chosen, self.counts)),
-            cells=self.cells[chosen],
-            starts=np.concatenate([[0], np.cumsum(self.counts[chosen])]),
-            outlines=self.outlines[chosen],
-            nuclei=self.nuclei[chosen],
-            samples=self.samples[chosen],
-        )
-
-    def without_strays(self, in_depth: NDArray[np.bool_]) -> "CellPoints":
-        """Without molecules many cell widths away, which would stretch the grid over nothing.
-
-        `in_depth` says for each cell whether z counts: one plane may rightly hold nearly all.
-        """
-        stray = np.zeros(len(self.x), bool)
-        if self.z is not None:
-            mark_strays(self.z, self.starts, stray, np.empty(64, np.int64))
-            stray &= np.repeat(in_depth, self.counts)
-        for values in (self.x, self.y):
-            mark_strays(values, self.starts, stray, np.empty(64, np.int64))
-        return self.of_rows(~stray).without_strays(in_depth) if stray.any() else self

@@ -1,1 +1,1 @@
-"""The model and its fitting loop: plain functions over blocks and shared parameters."""
+"""The model and its fit, as plain functions of blocks. docs/cells-model.md has the equations."""

@@ -1,193 +1,286 @@
-"""The fitting loop: learn the shared parameters on some blocks, or fit cells with them fixed."""
+"""Learning the global parameters: the loop, and its M-steps for the weights and hyperparameters.
 
-from collections.abc import Callable, Sequence
+Equation numbers refer to docs/cells-model.md. The E-step is in `laplace`.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
 
 import numpy as np
-import pandas as pd
 
+from factorloom.cells.arrays import Floats, Integers, Summable, invert
+from factorloom.cells.geometry import extent
 from factorloom.cells.geometry.blocks import Block
-from factorloom.cells.kernels import cpu
-from factorloom.cells.kernels.arrays import Floats, moved
-from factorloom.cells.model.laplace import State, first_state, refine, softplus
-from factorloom.cells.model.parameters import Evidence, Shared, update_priors
-from factorloom.cells.model.start import embed_genes, first_weights
-from factorloom.cells.model.weights import Tally, collect_votes, working_weights
-from factorloom.cells.settings import USUAL_FACTORS
-from factorloom.parallel import Mapper, uniform_of
+from factorloom.cells.model.laplace import (
+    CellPosterior,
+    HyperStats,
+    WeightStats,
+    first_posterior,
+    laplace_step,
+    loo_step,
+)
+from factorloom.cells.model.prior import SCALE_MEANS, SCALE_PRECISION, GlobalParams
+from factorloom.cells.settings import USUAL_FACTORS, FitSettings
+from factorloom.parallel import Mapper
 from factorloom.progress import progress_bar
 
-LEARNING_STEPS, SETTLING_STEPS = 3, 5
-# Rounds in which the factors form, before the priors are fitted to them.
-WARM_UP = 2
-# The factors answer a change of weights with the opposite change, so a whole step would swing.
-# The step shortens whenever they turn back twice running.
-WEIGHT_STEP, SHORTEST_WEIGHT_STEP = 0.7, 0.3
-# Weights that turn back this often running, and whose swing does not halve, will never settle.
-MOST_SWINGS = 10
-# Momentum grows, as in Nesterov's method, for as long as the weights keep their course.
-MOMENTUM_LAG = 2
-# A gene with this many molecules has half a say in whether the weights are still moving.
-HALF_SAY = 50
-# Cells are fitted when what is left to gain is this small against their posterior's spread.
-SETTLED, MOST_SETTLING_ROUNDS = 0.08, 20
+# Gradient steps on the cells in each iteration. The parameters move on, so the mode can wait.
+_CELL_STEPS = 3
+# Iterations in which the factors form, before the hyperparameters are fitted to them.
+_WARM_UP = 2
+# A gene of n molecules counts n / (n + 50) in the size of a change of weights. With 50 molecules
+# a weight's standard error is about 0.1 at best, and rarer genes would add mostly noise.
+_HALF_WEIGHT_MOLECULES = 50
+# A factor is dropped unless some gene has this share of its molecules in it.
+_LEAST_WEIGHT = 0.02
+
+# Larger scales with less distinct weights fit the molecules alike. So the scales' prior is counted
+# once for every this many cells, and keeps its part in that choice however many cells there are.
+_CELLS_PER_SCALE_PRIOR = 2
+# The trust region of a Newton step, for log scales and for profiles.
+_LONGEST_SCALE_STEP, _LONGEST_PROFILE_STEP = 0.2, 0.7
+
+# The pseudocount of a log barrier, which keeps the weights positive while learning.
+_BARRIER = 0.03
+# The learned prior's mean pseudocount: its bounds, and the value that it is shrunk to as if by
+# `_PRIOR_GENES` more genes, which steadies it in a small panel.
+_LEAST_PSEUDOCOUNT, _MOST_PSEUDOCOUNT = 0.25, 50.0
+_USUAL_PSEUDOCOUNT, _PRIOR_GENES = 0.4, 10
 
 
 @dataclass(frozen=True)
 class Learned:
-    shared: Shared
-    states: list[State]
-    n_rounds: int
+    params: GlobalParams
+    posteriors: list[CellPosterior]  # one for each block
+    objective: Floats  # (iterations,): eq. 10
     converged: bool
 
 
-def _learning_round(block: Block, state: State, shared: Shared) -> tuple[State, Tally, Evidence]:
-    state, evidence = refine(block, state, shared, LEARNING_STEPS, learn=True)
-    return state, collect_votes(block, state, shared).tally, evidence
+@dataclass(frozen=True)
+class _Statistics(Summable):
+    """What the E-step gives, summed over cells."""
 
-
-def _round_over_blocks(
-    blocks: Sequence[Block], states: list[State], shared: Shared, run: Mapper
-) -> tuple[list[State], Tally, Evidence]:
-    """The sums are taken as results arrive, since a large panel's tallies are large."""
-    results = iter(run(partial(_learning_round, shared=shared), blocks, states))
-    state, tally, evidence = next(results)
-    new_states = [state]
-    for state, more_votes, more_evidence in results:
-        new_states.append(state)
-        tally, evidence = tally + more_votes, evidence + more_evidence
-    return new_states, tally, evidence
+    weights: WeightStats
+    hyper: HyperStats
+    log_density: float
 
 
 def learn(
-    blocks: Sequence[Block],
-    shared: Shared,
-    run: Mapper,
-    max_rounds: int,
-    tolerance: float,
-    device: str = "cpu",
+    blocks: Sequence[Block], params: GlobalParams, settings: FitSettings, run: Mapper
 ) -> Learned:
-    """Alternate between the cells and what they share, until the weights stop moving.
-
-    They have stopped when, in two rounds running, their root mean square change is under
-    `tolerance`. More than the usual factors have smaller weights, and the bound shrinks to match.
-    Learning is given up where they only swing, as when the molecules are too few for the factors.
-    """
-    gene_counts = reduce(add, (block.gene_counts(len(shared.weights)) for block in blocks))
-    say = gene_counts / (gene_counts + HALF_SAY)
-    blocks = [moved(block, device) for block in blocks]
-    states = list(run(partial(first_state, shared=shared), blocks))
-    n_cells = sum(len(block.cells) for block in blocks)
-    velocity, step, streak, calm, n_rounds = np.zeros_like(shared.weights), WEIGHT_STEP, 0, 0, 0
-    swings: list[float] = []
-    with progress_bar("Learning the weights, round") as advance:
-        while calm < 2 and n_rounds < max_rounds:
-            states, tally, evidence = _round_over_blocks(blocks, states, shared, run)
-            old = shared.weights
-            best = working_weights(tally, old, gene_counts)
-            course = say @ ((best - old) * velocity).sum(axis=1)
-            if course < 0 and streak == 0:
-                step = max(0.8 * step, SHORTEST_WEIGHT_STEP)
-            streak = streak + 1 if course > 0 else 0
-            new = old + step * (best - old) + velocity * streak / (streak + MOMENTUM_LAG)
-            new = np.maximum(new, best / 2)
-            new /= new.sum(axis=1, keepdims=True)
-            shared = replace(shared, weights=new)
-            if n_rounds >= WARM_UP:
-                # The rate falls, or the scales would swing about their best for ever.
-                shared = update_priors(shared, evidence, n_cells, 6 / (7 + n_rounds))
-                velocity = new - old
-            change = ((new - old) ** 2).sum(axis=1) / min(new.shape[1], USUAL_FACTORS)
-            distance = np.sqrt(np.average(change, weights=say))
-            calm = calm + 1 if distance < tolerance and n_rounds > WARM_UP else 0
-            swings = [*swings, distance] if course < 0 and step == SHORTEST_WEIGHT_STEP else []
-            n_rounds += 1
-            advance(1)
-            if len(swings) >= MOST_SWINGS and distance > max(swings[-MOST_SWINGS] / 2, tolerance):
-                break
-    return Learned(shared, [moved(state, "cpu") for state in states], n_rounds, converged=calm == 2)
-
-
-def settle(block: Block, shared: Shared, state: State | None = None) -> State:
-    """Fit a block's cells with the shared parameters fixed."""
-    state = first_state(block, shared) if state is None else state
-    for _ in range(MOST_SETTLING_ROUNDS):
-        state = refine(block, state, shared, SETTLING_STEPS, learn=False)[0]
-        if state.shortfall < SETTLED:
-            break
-    return state
-
-
-HELD_OUT = 0.2
-# A further factor must gain both: nats for each molecule, and standard errors of that gain.
-LEAST_GAIN, LEAST_ERRORS = 0.002, 2.0
-# Edges go on sharpening after the weights stop, so a trial that ran longer would seem better.
-TRIAL_ROUNDS = 12
-# A factor is no pattern of genes unless one of them has this share of its molecules in it.
-LEAST_WEIGHT = 0.02
-
-
-def choose_rank(
-    blocks: Sequence[Block],
-    n_genes: int,
-    most: int,
-    smoothness: float,
-    seed: int,
-    run: Mapper,
-    device: str,
-) -> tuple[Shared, pd.DataFrame]:
-    """Add factors while each better predicts held-out molecules' genes from their positions.
-
-    Returns the shared parameters of the chosen trial, and a row of evidence for each trial.
-    """
-    train, test = zip(*run(partial(_split, seed=seed), blocks), strict=True)
-    embedding = embed_genes(train, n_genes, most - 1, run)
-    dimensions = 2 if blocks[0].shape[0] == 1 else 3
-    chosen = Shared.around(np.ones((n_genes, 1)), dimensions, smoothness)
-    best = np.zeros(sum(int(block.counts.sum()) for block in test))
-    rows = [(1, 0.0, np.nan, np.nan)]
-    for n_factors in range(2, most + 1):
-        start = Shared.around(first_weights(embedding, n_factors, seed), dimensions, smoothness)
-        trial = learn(train, start, run, TRIAL_ROUNDS, 0, device)
-        scores = run(partial(_gene_scores, shared=trial.shared), train, test, trial.states)
-        score = np.concatenate(list(scores))
-        gain, error = np.mean(score - best), np.std(score - best) / np.sqrt(len(score))
-        rows.append((n_factors, score.mean(), gain, error))
-        if not gain > max(LEAST_GAIN, LEAST_ERRORS * error):
-            break
-        chosen, best = trial.shared, score
-    evidence = pd.DataFrame(rows, columns=["n_factors", "score", "gain", "standard_error"])
-    return chosen, evidence.set_index("n_factors")
-
-
-def learn_followed(learn_from: Callable[[Shared], Learned], start: Shared) -> Learned:
-    """Learn, and go on without any factor that the genes have left since its trial."""
-    learned = learn_from(start)
-    followed = learned.shared.weights.max(axis=0) >= LEAST_WEIGHT
-    if followed.all():
+    """`iterate` from `params`. With "auto", go on without any factor that no gene follows."""
+    learned = iterate(blocks, params, settings, run)
+    followed = learned.params.weights.max(axis=0) >= _LEAST_WEIGHT
+    if settings.n_factors != "auto" or followed.all():
         return learned
-    rest = learned.shared.reordered(np.flatnonzero(followed))
-    weights = rest.weights / rest.weights.sum(axis=1, keepdims=True)
-    return learn_followed(learn_from, replace(rest, weights=weights))
+    rest = learned.params.reordered(np.flatnonzero(followed))
+    return learn(blocks, replace(rest, weights=_normalised(rest.weights)), settings, run)
 
 
-def _split(block: Block, seed: int) -> tuple[Block, Block]:
-    draw = np.where(block.filled, uniform_of(block.keys, seed), 1)
-    held = draw <= np.sort(draw)[np.arange(len(draw)), (HELD_OUT * block.counts).astype(int), None]
-    held &= (block.counts > 2)[:, None]
-    return block.keep(~held), block.keep(held)
+def iterate(
+    blocks: Sequence[Block], params: GlobalParams, settings: FitSettings, run: Mapper
+) -> Learned:
+    """Alternate between the cells and the global parameters, until the weights stop moving."""
+    gene_counts = reduce(add, (block.gene_counts(len(params.weights)) for block in blocks))
+    gene_weight = gene_counts / (gene_counts + _HALF_WEIGHT_MOLECULES)
+    n_cells = sum(len(block.cells) for block in blocks)
+    blocks = [block.to(settings.device) for block in blocks]
+    posteriors = list(run(partial(first_posterior, params=params), blocks))
+    velocity: Floats = np.zeros_like(params.weights)
+    step, streak, n_small = 0.7, 0, 0
+    reversals: list[float] = []
+    objective: list[float] = []
+    with progress_bar("Learning the weights, round") as advance:
+        for iteration in range(settings.max_iter):
+            posteriors, stats = _e_step(blocks, posteriors, params, run)
+            objective.append(stats.log_density / gene_counts.sum())
+            old = params.weights
+            best = _m_step(stats.weights, old, gene_counts)
+            alignment = gene_weight @ ((best - old) * velocity).sum(axis=1)
+            if alignment < 0 and streak == 0:
+                step = max(0.8 * step, 0.3)
+            streak = streak + 1 if alignment > 0 else 0
+            new: Floats = old + step * (best - old) + velocity * streak / (streak + 2)
+            new = _normalised(np.maximum(new, best / 2))
+            params = replace(params, weights=new)
+            if iteration >= _WARM_UP:
+                params = _hyperparameter_step(params, stats.hyper, n_cells, 6 / (7 + iteration))
+                velocity = new - old
+            change = _size(new - old, gene_weight)
+            n_small = n_small + 1 if change < settings.tol and iteration > _WARM_UP else 0
+            reversals = [*reversals, change] if alignment < 0 and step == 0.3 else []
+            advance(1)
+            if n_small == 2 or (
+                len(reversals) >= 10 and change > max(reversals[-10] / 2, settings.tol)
+            ):
+                break
+    posteriors = [posterior.to("cpu") for posterior in posteriors]
+    return Learned(params, posteriors, np.array(objective), n_small == 2)
 
 
-def _gene_scores(train: Block, test: Block, state: State, shared: Shared) -> Floats:
-    """How much each held-out position raises the log probability of its gene, in its cell."""
-    grids = softplus(state.field)[0]
-    grids /= grids @ train.quadrature[:, :, None]
-    factors = cpu.interpolate(test.keys, test.counts, test.shape, grids)[..., : grids.shape[1]]
-    # The cell's genes are mixed as in all its molecules, so one factor scores exactly 0.
-    mixture = sum(shared.weights_of(part.keys).sum(axis=1) for part in (train, test))
-    mixture = mixture / (train.counts + test.counts)[:, None]
-    filled = test.filled
-    own = np.einsum("csk,csk->cs", shared.weights_of(test.keys), factors)[filled]
-    return np.log(own / np.einsum("ck,csk->cs", mixture, factors)[filled])
+def _e_step(
+    blocks: Sequence[Block], posteriors: Sequence[CellPosterior], params: GlobalParams, run: Mapper
+) -> tuple[list[CellPosterior], _Statistics]:
+    """Update every block's posterior, and sum the blocks' statistics."""
+
+    def on_block(block: Block, posterior: CellPosterior) -> tuple[CellPosterior, _Statistics]:
+        posterior, hyper = laplace_step(block, posterior, params, _CELL_STEPS, learning=True)
+        loo = loo_step(block, posterior, params)
+        return posterior, _Statistics(loo.stats, hyper, loo.log_density.sum())
+
+    # The statistics of a large panel are large, so they are summed as they arrive.
+    results = iter(run(on_block, blocks, posteriors))
+    posterior, total = next(results)
+    updated = [posterior]
+    for posterior, stats in results:
+        updated.append(posterior)
+        total += stats
+    return updated, total
+
+
+def _m_step(stats: WeightStats, weights: Floats, gene_counts: Integers) -> Floats:
+    """Eq. 12 with almost no prior.
+
+    Weights shrunk by the prior would need bolder factors, which would shrink the weights further.
+    """
+    # With the barrier alone, a gene of one or two molecules would jump from corner to corner.
+    pseudocounts = _BARRIER + (1 + gene_counts[:, None]) ** -1.5
+    # Newton steps leave the simplex's faces slowly, so they start a little inside.
+    inside = 0.98 * weights + 0.02 / weights.shape[1]
+    return best_weights(stats, weights, pseudocounts, n_steps=4, start=inside)
+
+
+def _hyperparameter_step(
+    params: GlobalParams, stats: HyperStats, n_cells: int, rate: float
+) -> GlobalParams:
+    """Eq. 17: a damped Newton step on each factor's scales and profile."""
+    n_factors, n_scales = params.log_scales.shape
+    scales = _newton_step(
+        stats.scale_gradient,
+        stats.scale_information,
+        params.log_scales - SCALE_MEANS[:n_scales],
+        SCALE_PRECISION * max(n_cells / _CELLS_PER_SCALE_PRIOR, 1) * np.eye(n_scales),
+    )
+    profiles = _newton_step(
+        stats.profile_gradient,
+        stats.profile_information,
+        params.profiles - extent.FLAT_LEVEL,
+        extent.prior_precision(),
+    )
+    # Each factor's step assumes that the others stay put, so many factors together overshoot in
+    # what their steps have in common. That part is scaled by USUAL_FACTORS / n_factors.
+    profiles -= max(1 - USUAL_FACTORS / n_factors, 0) * profiles.mean(axis=0)
+    scales = np.clip(rate * scales, -_LONGEST_SCALE_STEP, _LONGEST_SCALE_STEP)
+    profiles = np.clip(rate * profiles, -_LONGEST_PROFILE_STEP, _LONGEST_PROFILE_STEP)
+    return replace(
+        params, log_scales=params.log_scales + scales, profiles=params.profiles + profiles
+    )
+
+
+def _newton_step(
+    gradient: Floats, information: Floats, deviation: Floats, precision: Floats
+) -> Floats:
+    """(information + P)^-1 (gradient - P deviation), for a Gaussian prior of precision P."""
+    posterior_gradient = gradient - deviation @ precision
+    return np.linalg.solve(information + precision, posterior_gradient[..., None])[..., 0]
+
+
+def _size(change: Floats, gene_weight: Floats) -> float:
+    """The root mean square of a change of weights.
+
+    More than the usual factors have smaller weights, so their squares count for more.
+    """
+    squares = (change**2).sum(axis=1) / min(change.shape[1], USUAL_FACTORS)
+    return float(np.sqrt(np.average(squares, weights=gene_weight)))
+
+
+def _normalised(weights: Floats) -> Floats:
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def final_weights(stats: WeightStats, params: GlobalParams) -> GlobalParams:
+    """The weights' posterior mean, and their prior by empirical Bayes: eqs. 12 and 18 in turn.
+
+    `stats` are those of all cells, at `params`.
+    """
+    weights = params.weights
+    pseudocounts: Floats = np.full(weights.shape[1], _USUAL_PSEUDOCOUNT)
+    for _ in range(12):
+        weights = best_weights(stats, params.weights, pseudocounts, n_steps=2, start=weights)
+        pseudocounts = _match_prior(stats, weights, pseudocounts)
+    return replace(params, weights=weights, pseudocounts=pseudocounts)
+
+
+def weight_sd(stats: WeightStats, params: GlobalParams) -> Floats:
+    """Eq. 21: each weight's standard deviation, from its own noise and that of the factors.
+
+    The factors are the corners of the simplex that the genes fill, and a corner is placed about
+    as precisely as a well-measured gene. That error grows with a weight's distance from the mean.
+    """
+    weights = params.weights
+    own = np.einsum("gkk->gk", weight_covariance(stats.information, weights, params.pseudocounts))
+    own = np.maximum(own, 1e-12)
+    squares = (weights - weights.mean(axis=0)) ** 2
+    typical = 1 / np.mean(1 / own.mean(axis=1))
+    variance = own + typical * squares / (squares.mean(axis=0) + typical)
+    # A share lies between 0 and 1, so its variance is at most 1/4, and at most w (1 - w).
+    return np.sqrt(np.minimum(variance / (1 + variance / 0.25), weights * (1 - weights)))
+
+
+def best_weights(
+    stats: WeightStats, centre: Floats, pseudocounts: Floats, n_steps: int, start: Floats
+) -> Floats:
+    """Eq. 12: maximise G . (w - w0) - (w - w0)' H (w - w0) / 2 + alpha . log w, by Newton steps.
+
+    `centre` is w0. The result is the posterior's mode in log weights, which is close to its mean.
+    """
+    weights = start
+    for _ in range(n_steps):
+        gradient = stats.gradient - np.einsum("gkl,gl->gk", stats.information, weights - centre)
+        gradient = gradient + pseudocounts / weights
+        covariance = weight_covariance(stats.information, weights, pseudocounts)
+        step = np.einsum("gkl,gl->gk", covariance, gradient)
+        # The step is shortened so that no weight loses more than 80%, and all stay positive.
+        largest_loss = (-step / weights).max(axis=1, keepdims=True)
+        weights = weights + step / np.maximum(largest_loss / 0.8, 1)
+    return weights
+
+
+def weight_covariance(information: Floats, weights: Floats, pseudocounts: Floats) -> Floats:
+    """Each gene's posterior covariance given the factors, (genes, factors, factors).
+
+    With Q = (H + diag(alpha / w^2))^-1, weights that sum to 1 have Q - Q 1 1' Q / (1' Q 1).
+    """
+    # With the genes innermost, each step is one long loop.
+    precision = information.T.copy()
+    diagonal = np.arange(weights.shape[1])
+    precision[diagonal, diagonal] += (pseudocounts / weights**2).T
+    inverse = invert(precision[None])[0]
+    margin = inverse.sum(axis=0)
+    return (inverse - margin[:, None] * (margin / margin.sum(axis=0))).T
+
+
+def _match_prior(stats: WeightStats, weights: Floats, pseudocounts: Floats) -> Floats:
+    """Eq. 18: match the Dirichlet's mean and variance to the genes', allowing for their noise."""
+    n_factors = len(pseudocounts)
+    if n_factors == 1:
+        return pseudocounts
+    # r_d = trace(covariance H) / (K - 1): the share of a gene's estimate due to its own molecules.
+    hat = weight_covariance(stats.information, weights, pseudocounts) * stats.information
+    reliability = np.clip(hat.sum(axis=(1, 2)) / (n_factors - 1), 0, 1)
+    n_genes = reliability.sum() + _PRIOR_GENES
+    mean = (reliability @ weights + _PRIOR_GENES / n_factors) / n_genes
+
+    # A Dirichlet's total variance is (1 - mean . mean) / (sum(alpha) + 1).
+    largest_variance = 1 - mean @ mean
+    prior_squares = _PRIOR_GENES * largest_variance / (_USUAL_PSEUDOCOUNT * n_factors + 1)
+    variance = (((weights - mean) ** 2).sum() + prior_squares) / n_genes
+    concentration = np.clip(
+        largest_variance / variance - 1,
+        _LEAST_PSEUDOCOUNT * n_factors,
+        _MOST_PSEUDOCOUNT * n_factors,
+    )
+    # Half a step in log concentration, since the weights respond to it.
+    return mean * np.sqrt(concentration * pseudocounts.sum())

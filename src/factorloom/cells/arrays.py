@@ -1,12 +1,12 @@
-"""Arrays that may live on the CPU, in NumPy, or on a GPU, in CuPy.
+"""Array operations that work on the CPU, with NumPy, and on a GPU, with CuPy.
 
-BLAS and LAPACK take one at a time, and a lock for each, so threads would queue.
+CuPy's arrays have NumPy's interface, so NumPy's types annotate the arrays of both devices.
 """
 
-from dataclasses import fields, replace
 from importlib import import_module
 from math import prod
-from typing import Any, TypeAlias, TypeVar
+from types import ModuleType
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,32 +15,34 @@ from factorloom.compiling import frozen, vectorised
 from factorloom.errors import InputError
 from factorloom.lanes import LANES, load, store
 
-Array: TypeAlias = Any  # on either device
-Floats = NDArray[np.floating[Any]]  # on the CPU
-Record = TypeVar("Record")
+Floats = NDArray[np.floating[Any]]
+Integers = NDArray[np.signedinteger[Any]]
+Flags = NDArray[np.bool_]
+Array = TypeVar("Array", bound=np.ndarray)
+
+# `_multiply` accumulates this many rows of the result at once, one SIMD register for each.
+_TILE_ROWS = 4
 
 
-def namespace(array: Array) -> Any:
-    """The array library that this array belongs to."""
+class Summable:
+    """Gives a dataclass of sums `+`, field by field."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*(mine + vars(other)[name] for name, mine in vars(self).items()))
+
+
+def namespace(array: np.ndarray) -> ModuleType:
+    """The library that an array belongs to: NumPy or CuPy."""
     return np if isinstance(array, np.ndarray) else import_module("cupy")
 
 
-def kernels(array: Array) -> Any:
-    """The passes over molecules for the device that holds this array."""
-    module = "cpu" if isinstance(array, np.ndarray) else "gpu"
-    return import_module(f"{__package__}.{module}")
+def to_host(array: Array) -> Array:
+    return array if namespace(array) is np else namespace(array).asnumpy(array)
 
 
-def to_host(array: Array) -> Any:
-    return array if isinstance(array, np.ndarray) else array.get()
-
-
-def moved(record: Record, device: str) -> Record:
-    """A dataclass with those of its fields that are typed `Array` on "cpu" or "cuda"."""
-    move = to_host if device == "cpu" else import_module("cupy").asarray
-    own: Any = record
-    names = [field.name for field in fields(own) if field.type is Array]
-    return replace(own, **{name: move(getattr(own, name)) for name in names})
+def to_device(array: Array, device: str) -> Array:
+    """The array on "cpu" or "cuda"."""
+    return to_host(array) if device == "cpu" else import_module("cupy").asarray(array)
 
 
 def check_gpu() -> None:
@@ -59,23 +61,26 @@ def check_gpu() -> None:
         ) from error
 
 
-def vote_outputs(keys: Array, weights: Array, cavity: Array) -> tuple[Array, Array, Array]:
-    """Each gene's tally, each cell's molecules by factor, and each slot's w . z, before a vote."""
-    xp = namespace(keys)
-    return (
-        xp.zeros((len(weights), *cavity.shape[1:]), np.float32),
-        xp.zeros((len(keys), weights.shape[1]), np.float32),
-        xp.ones(keys.shape, np.float32),
-    )
+def invert(matrices: Floats) -> Floats:
+    """Invert positive definite `matrices` (any, k, k, any) in place, by Gauss-Jordan steps.
+
+    Each step works on the whole stack, where LAPACK would be called once for each tiny matrix.
+    """
+    for k in range(matrices.shape[1]):
+        pivot = 1 / matrices[:, k, k]
+        column = matrices[:, :, k].copy()
+        matrices[:, :, k] = 0
+        matrices[:, k, k] = 1
+        row = matrices[:, k] * pivot[:, None]
+        matrices -= column[:, :, None] * row[:, None]
+        matrices[:, k] = row
+    return matrices
 
 
-ROWS_AT_ONCE = 4
-
-
-def multiply(left: Array, right: Array) -> Array:
+def multiply(left: Floats, right: Floats) -> Floats:
     """`left @ right`, where either stack may lack the other's first axes, or `left` its last."""
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
-    if not isinstance(left, np.ndarray) or rows < ROWS_AT_ONCE or columns < LANES:
+    if not isinstance(left, np.ndarray) or rows < _TILE_ROWS or columns < LANES:
         return left @ right
     stack = max(right.shape[:-2], left.shape[:-2], key=lambda shape: (len(shape), prod(shape)))
     repeats = stack[-1] // left.shape[-3]
@@ -85,22 +90,11 @@ def multiply(left: Array, right: Array) -> Array:
     return result
 
 
-def invert(matrices: Array) -> Array:
-    """Invert positive definite `matrices` (any, k, k, any) in place, by Gauss-Jordan steps."""
-    for k in range(matrices.shape[1]):
-        pivot, column = 1 / matrices[:, k, k], matrices[:, :, k].copy()
-        matrices[:, :, k], matrices[:, k, k] = 0, 1
-        row = matrices[:, k] * pivot[:, None]
-        matrices -= column[:, :, None] * row[:, None]
-        matrices[:, k] = row
-    return matrices
-
-
 @vectorised
 def _multiply(
-    left: Any,
-    right: Any,
-    result: Any,
+    left: Floats,
+    right: Floats,
+    result: Floats,
     count: int,
     repeats: int,
     rows: int,
@@ -111,8 +105,8 @@ def _multiply(
         of_left = index // repeats * rows * inner % len(left)
         of_right = index * inner * columns % len(right)
         # A last tile that would overhang is moved back, and computes some entries again.
-        for row in range(0, rows, ROWS_AT_ONCE):
-            top = min(row, rows - ROWS_AT_ONCE)
+        for row in range(0, rows, _TILE_ROWS):
+            top = min(row, rows - _TILE_ROWS)
             a0 = np.uint64(of_left + top * inner)
             a1, a2, a3 = a0 + np.uint64(inner), a0 + np.uint64(2 * inner), a0 + np.uint64(3 * inner)
             for column in range(0, columns, LANES):
