@@ -8,6 +8,7 @@ import pandas as pd
 from measure import public_data
 from painted import patterns, stored_cells
 from scipy.optimize import linear_sum_assignment
+from slides import Slide
 
 import factorloom as fl
 from factorloom.cells.experiments import shuffle_genes
@@ -79,6 +80,20 @@ def recovery():
         print(f"{name}: {weight_r:.4f} ({least:.4f}), {factor_r:.3f}; {weights:.0%}, {factors:.0%}")
 
 
+def convergence():
+    """Many factors in sparse cells, where the weights oscillate unless their step backtracks."""
+    for n_factors in (8, 10, 16):
+        slide = Slide(200, n_genes=40, n_factors=n_factors)
+        model = timed_fit(slide.piece(0).to_pandas(), n_factors, spillover="keep")[0]
+        agreement = np.corrcoef(slide.weights.loc[model.weights_.index].T, model.weights_.T)
+        agreement = agreement[:n_factors, n_factors:]
+        weight_r = agreement[linear_sum_assignment(-agreement)].mean()
+        print(
+            f"{n_factors} factors: converged {model.converged_} in {model.n_iter_} iterations, "
+            f"weight r {weight_r:.3f}, objective {model.objective_[-1]:.4f}"
+        )
+
+
 def ranks():
     cases = {f"{k} painted": painted(60, 50, k, seeds=10) for k in (1, 2, 3, 5)}
     cases |= {f"{k} shaped": shaped(10, patterns=SHAPES[:k]) for k in (1, 2, 3, 5)}
@@ -133,5 +148,5 @@ def real():
 
 if __name__ == "__main__":
     timed_fit(fl.simulate_cells(2).molecules, 2)  # loads the compiled code
-    for name in sys.argv[1:] or ["recovery", "ranks", "depth", "real"]:
+    for name in sys.argv[1:] or ["recovery", "convergence", "ranks", "depth", "real"]:
         globals()[name]()

@@ -1,5 +1,7 @@
 """FISHFactor's promises to a caller: labels, repeatability, and clear refusals."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -109,6 +111,21 @@ def test_the_papers_filter_on_mean_count(cells):
     means = cells.molecules["gene"].value_counts() / 8
     kept = fl.FISHFactor(2, min_mean_count=15).fit(cells.molecules).weights_.index
     assert set(kept) == set(means.index[means >= 15]) and 2 < len(kept) < 30
+
+
+def test_the_objective_rises_to_the_mean_fit_of_the_cells(model):
+    objective = model.objective_
+    assert objective.shape == (model.n_iter_,)
+    gain = objective[-1] - objective[0]
+    assert gain > 0.02 and np.diff(objective).min() > -0.05 * gain
+    fit = np.average(model.cells_["fit"], weights=model.cells_["molecules"])
+    assert objective[-1] == pytest.approx(fit, abs=0.1 * gain)
+
+
+def test_the_objective_is_saved_and_format_1_has_none(model, tmp_path):
+    model.save(tmp_path / "model.h5")
+    np.testing.assert_array_equal(fl.load(tmp_path / "model.h5").objective_, model.objective_)
+    assert fl.load(Path(__file__).parents[1] / "models/format-1/cells.h5").objective_.size == 0
 
 
 def test_says_when_it_has_not_converged(cells, model):

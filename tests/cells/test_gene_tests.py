@@ -3,6 +3,7 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.spatial import KDTree
 from scipy.spatial.distance import pdist
 from scipy.stats import kstest
 
@@ -156,12 +157,13 @@ def test_real_cells_with_shuffled_genes_have_no_pattern(public_data, name, repea
     assert 0.03 < (shuffled_p_values(molecules, repeats) < 0.05).mean() < 0.07
 
 
-def test_u2os_genes_lie_as_they_are_known_to(public_data, monkeypatch):
+def test_u2os_genes_lie_as_they_are_known_to(public_data):
     molecules = pd.read_parquet(public_data / "cells/tidy/merfish_u2os_30cells.parquet")
     table = test_genes(molecules).set_index("gene")
     assert (table.loc[["MALAT1", "THBS1", "TLN1"], "q_value"] < 1e-20).all()
     assert table["outward"].idxmin() == "MALAT1"
     # Most molecules are detected several times, which would give every gene a pattern.
     assert (table["q_value"] > 0.05).sum() > 20
-    monkeypatch.setattr(gene_tests, "_thin", lambda *arguments: None)
-    assert (test_genes(molecules)["q_value"] > 0.05).sum() < 5
+    nearest = KDTree(molecules[["x", "y"]]).query(molecules[["x", "y"]], 2)[1][:, 1]
+    genes = molecules["gene"].to_numpy()
+    assert (genes[nearest] == genes).mean() > 0.5

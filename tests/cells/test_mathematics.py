@@ -17,10 +17,11 @@ from factorloom.cells.fitted.cells import Located
 from factorloom.cells.geometry import extent
 from factorloom.cells.kernels import genes_of, positions_of
 from factorloom.cells.model import laplace
-from factorloom.cells.model.fit import best_weights
+from factorloom.cells.model.fit import best_weights, iterate
 from factorloom.cells.model.laplace import WeightStats, fit_cells, loo_step
 from factorloom.cells.model.prior import GlobalParams, make_basis
 from factorloom.cells.model.start import Embedding, first_weights
+from factorloom.cells.settings import FitSettings
 from factorloom.cells.store import CellStore, Selection, learning_blocks
 from factorloom.tissue.origins import read_whole
 
@@ -177,6 +178,21 @@ def test_left_out_factors_agree_with_refitting_without_the_molecule(small):
     shift, exact_shift = (ours - kept_in).ravel(), (np.array(exact) - whole).ravel()
     assert np.corrcoef(shift, exact_shift)[0, 1] > 0.8
     assert 0.7 < shift @ exact_shift / (exact_shift @ exact_shift) < 1.4
+
+
+def test_the_objective_agrees_with_refitting_without_each_molecule():
+    cells = fl.simulate_painted(1, 4, 2, intensity=30, random_state=1)
+    block, params = one_block(cells)
+    once = FitSettings(2, 2, 2, 1.5, max_iter=1, tol=0, device="cpu", seed=0)
+    (objective,) = iterate([block], params, once, map).objective
+
+    dense = DenseFit(block, params, params.log_scales)
+    kept_in = np.log((dense.own * (dense.to_molecules @ dense.mode().T)).sum(axis=1)).mean()
+    slots = np.arange(block.counts[0])
+    left_out = [dense.mode(1.0 * (slots != n)) @ dense.to_molecules[n] for n in slots]
+    exact = np.log((dense.own * left_out).sum(axis=1)).mean()
+    assert kept_in - exact > 0.1
+    assert abs(objective - exact) < 0.1 * (kept_in - exact)
 
 
 def test_weight_stats_hold_the_gradient_of_each_genes_log_likelihood(small):

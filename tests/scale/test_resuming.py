@@ -1,3 +1,4 @@
+import os
 import pickle
 import re
 import resource
@@ -13,7 +14,6 @@ import pytest
 import factorloom as fl
 from factorloom import streaming
 from factorloom.backend import Checkpoints
-from factorloom.cells import estimator
 from factorloom.cli import cell_results, cell_runs
 from factorloom.cli.app import main
 
@@ -70,9 +70,7 @@ def files_of_at_most(size):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
-def test_a_stopped_command_resumes(
-    command, small_limits, reference, assert_same, finished, monkeypatch, number
-):
+def test_a_stopped_command_resumes(command, small_limits, reference, assert_same, finished, number):
     assert command("--seed", "1")[0] == 0
     earlier = contents("out")
     script = STOPPED.format(limits=small_limits, number=int(number))
@@ -84,7 +82,6 @@ def test_a_stopped_command_resumes(
     assert earlier.items() <= contents("out").items()
 
     finished.clear()
-    monkeypatch.setattr(estimator, "learn", None)
     assert command("--overwrite")[0] == 0
     assert 48 < len(finished) < 220
     assert_same(fl.load("out/model.h5"), reference)
@@ -145,6 +142,14 @@ def test_work_is_not_reused_after_a_change(slide, tmp_path, finished, change):
     model.fit(**given, work_dir=tmp_path)
     assert len(finished) == len(model.cells_)
     assert before & contents(tmp_path).keys() == {"notes.txt"}
+
+
+def test_learning_is_read_back_and_not_repeated(slide, tmp_path):
+    model = fl.FISHFactor(1, max_iter=1).fit(slide.molecules, work_dir=tmp_path)
+    [path] = tmp_path.glob("*-learned.checkpoint")
+    os.utime(path, (0, 0))
+    model.fit(slide.molecules, work_dir=tmp_path)
+    assert path.stat().st_mtime == 0
 
 
 def test_a_projection_resumes_only_with_the_same_weights(

@@ -78,7 +78,11 @@ def invert(matrices: Floats) -> Floats:
 
 
 def multiply(left: Floats, right: Floats) -> Floats:
-    """`left @ right`, where either stack may lack the other's first axes, or `left` its last."""
+    """`left @ right`, where either stack may lack the other's first axes, or `left` its last.
+
+    BLAS is called once for each matrix of a stack. For the many small grids of sparse cells, which
+    make up a tissue, one compiled loop is measurably faster. For larger grids the two are alike.
+    """
     (rows, inner), columns = left.shape[-2:], right.shape[-1]
     if not isinstance(left, np.ndarray) or rows < _TILE_ROWS or columns < LANES:
         return left @ right

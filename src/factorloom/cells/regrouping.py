@@ -32,7 +32,7 @@ ENOUGH_BLOCKS, LARGE_BLOCK_SIZE = 8, 500_000
 # With more values than this at a node of the plane, they grow less, so that memory stays the same.
 USUAL_VALUES = 6
 # Learning takes cells until it has all of these, or all the cells, but no more than the most.
-# 300 molecules of a gene give its weights to about 1 / sqrt(300); the final pass uses all the rest.
+# 300 molecules of a gene give its weights to 0.03 at best, and the final pass uses all the rest.
 LEARNING_MOLECULES, LEARNING_CELLS, LEARNING_PER_GENE = 200_000, 48, 300
 MOST_LEARNING_CELLS = 10_000
 # A group of cells, such as a sample or a cell type, gets this many of them if there is room.

@@ -30,6 +30,15 @@ from factorloom.progress import progress_bar
 _CELL_STEPS = 3
 # Iterations in which the factors form, before the hyperparameters are fitted to them.
 _WARM_UP = 2
+# The share of the M-step that is taken. The factors respond against a change of weights, so a whole
+# step oscillates. With many factors in sparse cells a fixed half step does too, so it backtracks:
+# see `python benchmarks/cells_accuracy.py convergence`.
+_FIRST_STEP, _BACKTRACKING, _SHORTEST_STEP = 0.7, 0.8, 0.3
+# The hyperparameters' rate starts at 2/3, and has halved nine iterations later. The choice
+# matters little: a rate of t^-1/2 gives nearly the same fits.
+_RATE_SCALE = 6
+# Learning is given up after this many restarts in a row at the shortest step.
+_PATIENCE = 10
 # A gene of n molecules counts n / (n + 50) in the size of a change of weights. With 50 molecules
 # a weight's standard error is about 0.1 at best, and rarer genes would add mostly noise.
 _HALF_WEIGHT_MOLECULES = 50
@@ -84,40 +93,27 @@ def iterate(
 ) -> Learned:
     """Alternate between the cells and the global parameters, until the weights stop moving."""
     gene_counts = reduce(add, (block.gene_counts(len(params.weights)) for block in blocks))
-    gene_weight = gene_counts / (gene_counts + _HALF_WEIGHT_MOLECULES)
     n_cells = sum(len(block.cells) for block in blocks)
     blocks = [block.to(settings.device) for block in blocks]
     posteriors = list(run(partial(first_posterior, params=params), blocks))
-    velocity: Floats = np.zeros_like(params.weights)
-    step, streak, n_small = 0.7, 0, 0
-    reversals: list[float] = []
-    objective: list[float] = []
+    nesterov = _Nesterov(params.weights, gene_counts)
+    objective = []
     with progress_bar("Learning the weights, round") as advance:
         for iteration in range(settings.max_iter):
             posteriors, stats = _e_step(blocks, posteriors, params, run)
+            # Eq. 10: the mean of log(w_n . z~_n)
             objective.append(stats.log_density / gene_counts.sum())
-            old = params.weights
-            best = _m_step(stats.weights, old, gene_counts)
-            alignment = gene_weight @ ((best - old) * velocity).sum(axis=1)
-            if alignment < 0 and streak == 0:
-                step = max(0.8 * step, 0.3)
-            streak = streak + 1 if alignment > 0 else 0
-            new: Floats = old + step * (best - old) + velocity * streak / (streak + 2)
-            new = _normalised(np.maximum(new, best / 2))
-            params = replace(params, weights=new)
+            best = _m_step(stats.weights, params.weights, gene_counts)
+            params = replace(params, weights=nesterov.step(params.weights, best))
             if iteration >= _WARM_UP:
-                params = _hyperparameter_step(params, stats.hyper, n_cells, 6 / (7 + iteration))
-                velocity = new - old
-            change = _size(new - old, gene_weight)
-            n_small = n_small + 1 if change < settings.tol and iteration > _WARM_UP else 0
-            reversals = [*reversals, change] if alignment < 0 and step == 0.3 else []
+                # Eq. 17: a Robbins-Monro rate, or the scales would oscillate about their best.
+                rate = _RATE_SCALE / (_RATE_SCALE + 1 + iteration)
+                params = _hyperparameter_step(params, stats.hyper, n_cells, rate)
             advance(1)
-            if n_small == 2 or (
-                len(reversals) >= 10 and change > max(reversals[-10] / 2, settings.tol)
-            ):
+            if nesterov.converged(settings.tol) or nesterov.oscillates(settings.tol):
                 break
     posteriors = [posterior.to("cpu") for posterior in posteriors]
-    return Learned(params, posteriors, np.array(objective), n_small == 2)
+    return Learned(params, posteriors, np.array(objective), nesterov.converged(settings.tol))
 
 
 def _e_step(
@@ -138,6 +134,53 @@ def _e_step(
         updated.append(posterior)
         total += stats
     return updated, total
+
+
+class _Nesterov:
+    """Eq. 13: Nesterov's momentum, with gradient restarts (O'Donoghue and Candès, 2015).
+
+    The step backtracks whenever one restart follows another.
+    """
+
+    def __init__(self, weights: Floats, gene_counts: Integers) -> None:
+        self._gene_weight = gene_counts / (gene_counts + _HALF_WEIGHT_MOLECULES)
+        self._velocity: Floats = np.zeros_like(weights)
+        self._step = _FIRST_STEP
+        self._since_restart = 0
+        self._futile_restarts = 0  # in a row, at the shortest step
+        self._changes: list[float] = []  # each step's root mean square
+
+    def step(self, weights: Floats, best: Floats) -> Floats:
+        """w + step (best - w) + j / (j + 2) velocity, j iterations after the last restart."""
+        alignment = self._gene_weight @ ((best - weights) * self._velocity).sum(axis=1)
+        if alignment < 0 and self._since_restart == 0:
+            self._step = max(_BACKTRACKING * self._step, _SHORTEST_STEP)
+        self._since_restart = self._since_restart + 1 if alignment > 0 else 0
+        futile = alignment < 0 and self._step == _SHORTEST_STEP
+        self._futile_restarts = self._futile_restarts + 1 if futile else 0
+
+        momentum = self._velocity * self._since_restart / (self._since_restart + 2)
+        new: Floats = weights + self._step * (best - weights) + momentum
+        # Momentum could carry a weight below 0.
+        new = _normalised(np.maximum(new, best / 2))
+        if len(self._changes) >= _WARM_UP:
+            self._velocity = new - weights
+
+        # More than the usual factors have smaller weights, so their squares count for more.
+        squares = ((new - weights) ** 2).sum(axis=1) / min(new.shape[1], USUAL_FACTORS)
+        self._changes.append(float(np.sqrt(np.average(squares, weights=self._gene_weight))))
+        return new
+
+    def converged(self, tol: float) -> bool:
+        """Whether the last two changes were under `tol`, since the hyperparameters first moved."""
+        recent = self._changes[_WARM_UP + 1 :][-2:]
+        return len(recent) == 2 and max(recent) < tol
+
+    def oscillates(self, tol: float) -> bool:
+        """Whether even the shortest steps keep reversing, and their size does not halve."""
+        if self._futile_restarts < _PATIENCE:
+            return False
+        return self._changes[-1] > max(self._changes[-_PATIENCE] / 2, tol)
 
 
 def _m_step(stats: WeightStats, weights: Floats, gene_counts: Integers) -> Floats:
@@ -185,15 +228,6 @@ def _newton_step(
     """(information + P)^-1 (gradient - P deviation), for a Gaussian prior of precision P."""
     posterior_gradient = gradient - deviation @ precision
     return np.linalg.solve(information + precision, posterior_gradient[..., None])[..., 0]
-
-
-def _size(change: Floats, gene_weight: Floats) -> float:
-    """The root mean square of a change of weights.
-
-    More than the usual factors have smaller weights, so their squares count for more.
-    """
-    squares = (change**2).sum(axis=1) / min(change.shape[1], USUAL_FACTORS)
-    return float(np.sqrt(np.average(squares, weights=gene_weight)))
 
 
 def _normalised(weights: Floats) -> Floats:

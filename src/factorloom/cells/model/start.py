@@ -28,8 +28,8 @@ from factorloom.parallel import Mapper, uniform_of
 
 # The share of each cell's molecules that scores a number of factors, as in five-fold validation.
 _HELD_OUT = 0.2
-# A further factor must gain both: nats for each molecule, and standard errors of that gain. In
-# many molecules, the second alone would accept a factor that only sharpens an edge.
+# A further factor must gain both: nats for each molecule, and standard errors of that gain. With
+# many molecules, the second alone would accept gains too small to matter.
 _LEAST_GAIN, _LEAST_ERRORS = 0.002, 2.0
 # Edges go on sharpening after the weights stop, so all trials run equally long.
 _TRIAL_ITERATIONS = 12
