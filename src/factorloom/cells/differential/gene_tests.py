@@ -174,7 +174,7 @@ def table_of_tests(store: CellStore, imaging: Imaging, max_molecules: int | None
     chosen = ((np.arange(n_blocks) + 0.5) * len(store.plan) / n_blocks).astype(int)
     measure = partial(_measure, imaging, len(store.genes))
     sums = reduce(add, map_blocks(measure, store, chosen.tolist(), "Testing genes in cells"))
-    p_values, evidence = _combine(*_partial_tests(sums, CLEANING_ERROR * store.foreign_share))
+    p_values, evidence = combine(*partial_tests(sums, CLEANING_ERROR * store.foreign_share))
     p_values[sums.variance == 0] = np.nan
     with np.errstate(invalid="ignore"):
         outward = -sums.cosines[0, :, 0] / np.sqrt(2) / sums.molecules
@@ -203,7 +203,7 @@ def _measure(imaging: Imaging, n_genes: int, points: CellPoints) -> NullStatisti
     return null_statistics(block, n_genes, of_samples(imaging.repeat_radii, block.samples))
 
 
-def _partial_tests(sums: NullStatistics, bias: float = 0.0) -> tuple[Floats, Floats]:
+def partial_tests(sums: NullStatistics, bias: float = 0.0) -> tuple[Floats, Floats]:
     """The p-value of each gradient and tiling, and its weight: both (tests, genes).
 
     Each statistic is referred to the gamma distribution that has its moments. `bias` is the
@@ -229,7 +229,7 @@ def _partial_tests(sums: NullStatistics, bias: float = 0.0) -> tuple[Floats, Flo
     return np.array(p_values), np.array(weights)
 
 
-def _combine(p_values: Floats, weights: Floats) -> tuple[Floats, Integers]:
+def combine(p_values: Floats, weights: Floats) -> tuple[Floats, Integers]:
     """The weighted least p-value, corrected as by Šidák, and which test gave it.
 
     p = 1 - exp(-sum(w) min_i(-log(1 - p_i) / w_i))
