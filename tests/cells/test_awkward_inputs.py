@@ -170,7 +170,7 @@ def test_a_saved_model_comes_back_whole(
         elif isinstance(value, pd.Series):
             assert getattr(loaded, name).to_dict() == value.to_dict()
         elif name.endswith("_"):
-            assert getattr(loaded, name) == value
+            np.testing.assert_equal(getattr(loaded, name), value)
     assert loaded.log_density(table).equals(model.log_density(table))
     assert loaded.project(table).cells_.equals(model.project(table).cells_)
 
