@@ -37,7 +37,7 @@ class SharedArray:
         return np.asarray(StoredArray(RawFile.open(self.path), self.offset, self.dtype, self.shape))
 
 
-class Shelf:
+class SpillBuffer:
     """Keeps arrays in memory until they take `most_bytes`, and later ones in a temporary file."""
 
     def __init__(self, most_bytes: int, folder: Path | None) -> None:
@@ -73,7 +73,7 @@ BATCH_ROWS = 1 << 21
 
 
 @dataclass(frozen=True)
-class Held:
+class HeldMolecules:
     """Molecules whose `cell` is negative are in no cell, and are in neither of the counts."""
 
     source: Molecules
@@ -111,18 +111,18 @@ class Held:
         """For each code of a batch, its position in `genes`; -1 for a gene that no cell has."""
         return self.gene_names.get_indexer(self.source.gene_names).astype(np.int32)
 
-    def shelf(self) -> Shelf:
+    def spill_buffer(self) -> SpillBuffer:
         """For more arrays of the molecules' length."""
-        return Shelf(0 if self.has_spilled else MOST_HELD, self.backend.folder)
+        return SpillBuffer(0 if self.has_spilled else MOST_HELD, self.backend.folder)
 
-    def keeping(self, kept: NDArray[np.bool_]) -> "Held":
+    def keeping(self, kept: NDArray[np.bool_]) -> "HeldMolecules":
         """The same molecules, with only these left in their cells."""
-        shelf, batches = self.shelf(), list[Batch]()
+        spill_buffer, batches = self.spill_buffer(), list[Batch]()
         by_gene, by_cell = np.zeros_like(self.by_gene), np.zeros_like(self.by_cell)
         for batch, own in zip(self.batches, np.split(kept, self.lengths.cumsum()), strict=False):
             cell = np.where(own, batch["cell"], np.int32(-1))
             _count(frozen(batch["gene"]), frozen(cell), by_gene, by_cell)
-            batches.append({**batch, "cell": shelf.keep(cell)})
+            batches.append({**batch, "cell": spill_buffer.keep(cell)})
         checksums = [*self.checksums, checksum(kept)]
         return replace(self, batches=batches, by_gene=by_gene, by_cell=by_cell, checksums=checksums)
 
@@ -143,9 +143,9 @@ def hold(
     z: bool = True,
     unassigned: bool = False,
     numbered: bool = False,
-) -> Held:
+) -> HeldMolecules:
     """The one pass over the input. `unassigned` and `numbered` are as in `Molecules.batches`."""
-    shelf, checksums, has_z = Shelf(MOST_HELD, backend.folder), list[int](), False
+    spill_buffer, checksums, has_z = SpillBuffer(MOST_HELD, backend.folder), list[int](), False
     by_gene, by_cell = np.zeros((2, 0), np.int64)
 
     def take(batch: MoleculeBatch) -> list[Batch]:
@@ -156,7 +156,7 @@ def hold(
         pieces = list(_pieces(batch if z else replace(batch, z=None)))
         if backend.folder is not None:
             checksums.extend(checksum(each) for piece in pieces for each in piece.values())
-        return [map_arrays(shelf.keep, piece) for piece in pieces]
+        return [map_arrays(spill_buffer.keep, piece) for piece in pieces]
 
     # One other thread takes each batch in turn, while this one decodes the next.
     stream = source.batches(n_jobs=backend.n_jobs, unassigned=unassigned, numbered=numbered)
@@ -169,7 +169,7 @@ def hold(
     cells, genes = np.flatnonzero(by_cell), np.flatnonzero(by_gene)
     cells = cells[source.cell_names[cells].argsort()]
     genes = genes[source.gene_names[genes].argsort()]
-    return Held(
+    return HeldMolecules(
         source,
         backend,
         batches,
@@ -178,7 +178,7 @@ def hold(
         cells,
         genes,
         checksums,
-        shelf.has_spilled,
+        spill_buffer.has_spilled,
         has_z,
     )
 

@@ -166,6 +166,7 @@ def test_undetected_proteins_may_be_missing_and_a_new_batch_dimmer(public_data):
 
 
 @pytest.mark.parametrize("unit", [10, 100, 0.01])
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_platform_in_other_units_changes_no_conclusion(public_data, unit):
     X, sheet = read("stemcells")
     given = {"study": sheet["study"], "covariates": sheet[["celltype"]]}

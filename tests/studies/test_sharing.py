@@ -46,7 +46,7 @@ def test_the_papers_model_is_kept_where_it_is_true_or_asked_for():
         fl.FactorRegression(1, 0, inference="ml").fit(X, study=study),
     ):
         assert model.n_factors_
-        assert not model.departures_
+        assert not model.perturbations_
         np.testing.assert_allclose(model.strengths_, 1)
 
 

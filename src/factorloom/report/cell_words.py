@@ -5,7 +5,7 @@ import pandas as pd
 from factorloom.cells.differential.gene_tests import FDR
 from factorloom.cells.estimator import FISHFactor
 from factorloom.cells.fitted.anatomy import DEPTH_PATTERNS, PATTERNS
-from factorloom.cells.fitted.final_pass import why_unsettled
+from factorloom.cells.fitted.final_pass import why_not_converged
 from factorloom.cells.fitted.spillover import spillover_notes
 from factorloom.report.style import count, shorten
 
@@ -103,4 +103,4 @@ def what_was_read(model: FISHFactor) -> list[str]:
 def how_it_was_fitted(model: FISHFactor) -> str:
     if model.converged_:
         return f"The weights converged in {count(model.n_iter_, 'round')}."
-    return why_unsettled(model.n_iter_, model.max_iter)
+    return why_not_converged(model.n_iter_, model.max_iter)

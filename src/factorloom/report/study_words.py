@@ -125,7 +125,7 @@ def how_it_was_fitted(model: FactorRegression) -> str:
         "ml": "maximum likelihood",
     }[model.inference]
     outcome = "converged" if model.converged_ else "had not converged"
-    return f"The fit, by {method}, {outcome} after {count(model.n_iter_, 'pass', 'passes')}."
+    return f"The fit, by {method}, {outcome} after {count(model.n_iter_, 'EM step')}."
 
 
 def misfit(model: FactorRegression, X: pd.DataFrame, likelihoods: pd.DataFrame) -> list[str]:

@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from factorloom.errors import InputError, name_some
-from factorloom.labels import label_text as label_text
+from factorloom.labels import label_text
 
 ONLY_STUDY = "all"
 # Each level of a covariate is a column of the regression, and a fit's time grows with them.

@@ -87,12 +87,12 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         The papers' l0, l1, a, b, eta, xi and psi, used by "map". The slab's default is 0.2842
         if non-local and 0.8526 if normal. "variational" learns its own.
     tol : float
-        A fit stops when three passes gain less than this for each parameter.
+        A fit stops when three EM steps gain less than this for each parameter.
     loading_tol : float
         "map" under a spike-and-slab prior stops instead, as the authors' code does, when no
         standardised loading moves by this much in a pass.
     max_iter : int
-        The most passes for one set of columns.
+        The most EM steps for one set of columns.
     random_state : int, RandomState or None
         Seeds the singular vectors that start the fit, where a table is too large for exact ones.
 
@@ -108,7 +108,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
     specific_loadings_, specific_loadings_sd_, specific_inclusion_ : {study: DataFrame}
     strengths_ : DataFrame, studies x shared factors
         What multiplies the loadings in each study. It is zero where the study lacks the factor.
-    departures_ : {study: DataFrame}
+    perturbations_ : {study: DataFrame}
         What each study adds to `loadings_`, for the factors that need it. Often empty.
     units_ : Series
         Each study's unit over the usual one. The strengths and the noise include it.
@@ -585,7 +585,7 @@ class FactorRegression(Results, TransformerMixin, BaseEstimator):
         return pd.DataFrame(result, samples.index, samples.features, copy=False)
 
     def study_loadings(self, study: Hashable = None) -> pd.DataFrame:
-        """The shared loadings as one study has them: with its departures, times its strengths.
+        """The shared loadings as one study has them: with its perturbations, times its strengths.
 
         Parameters
         ----------

@@ -20,11 +20,19 @@ def input_notes(samples: Samples, assays: Assays) -> list[str]:
         return []
     values = samples.values if plain.all() else samples.values[:, plain]
     features = samples.features[plain]
-    rows = values[:: max(values.size // 50_000, 1)] if len(values) > 40 else values
-    rows = rows if len(rows) >= 20 else values[:: max(len(values) // 20, 1)]
+    # About 50,000 values, in at least 20 rows.
+    step = max(min(values.size // 50_000, len(values) // 20), 1) if len(values) > 40 else 1
+    rows = values[::step]
     notes = []
     if np.fmin.reduce(rows, axis=None) >= 0 and np.fmax.reduce(rows, axis=None) > 30:
-        centred = np.nan_to_num(rows - np.nansum(rows, axis=0) / (rows >= 0).sum(axis=0).clip(1))
+        # A study in larger units would pass for a long tail, so each is divided by its mean.
+        by_study = (
+            pd.DataFrame(rows).mean(axis=1).groupby(samples.study.to_numpy()[::step], sort=False)
+        )
+        scaled = rows / by_study.transform("mean").to_numpy()[:, None].clip(1e-300)
+        centred = np.nan_to_num(
+            scaled - np.nansum(scaled, axis=0) / (rows >= 0).sum(axis=0).clip(1)
+        )
         power = (centred**2).mean(axis=0)
         skew = (centred**3).mean(axis=0)[power > 0] / power[power > 0] ** 1.5
         seen = rows[rows >= 0]

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from factorloom.errors import InputError, name_some
-from factorloom.studies.design import label_text
+from factorloom.labels import label_text
 from factorloom.studies.engine.data import TINY_STUDY
 from factorloom.studies.engine.least_squares import row_chunks
 from factorloom.studies.gaussian import Conditional, StudyGaussian
@@ -66,8 +66,8 @@ def _limits(model: Results) -> np.ndarray | None:
 def _shared_loadings(model: Results, s: int) -> np.ndarray:
     """Features x shared factors, as study number s has them."""
     loadings = model.loadings_.to_numpy()
-    if model.departures_:
-        perturbations, loadings = model.departures_[model.studies_[s]], loadings.copy()
+    if model.perturbations_:
+        perturbations, loadings = model.perturbations_[model.studies_[s]], loadings.copy()
         loadings[:, model.loadings_.columns.get_indexer(perturbations.columns)] += (
             perturbations.to_numpy()
         )

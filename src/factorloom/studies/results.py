@@ -129,13 +129,15 @@ class Results:
         self.loadings_, self.specific_loadings_ = by_owner(columns.loadings * scales)
         self.loadings_sd_, self.specific_loadings_sd_ = by_owner(solution.loadings_sd * scales)
         self.inclusion_, self.specific_inclusion_ = by_owner(columns.inclusion)
-        self.departures_: dict[Hashable, pd.DataFrame] = {}
+        self.perturbations_: dict[Hashable, pd.DataFrame] = {}
         if len(perturbed := columns.perturbed):
             names = self.loadings_.columns[perturbed]
             for study, own in zip(
                 self.studies_, columns.perturbations[:, 0].swapaxes(0, 1), strict=True
             ):
-                self.departures_[study] = pd.DataFrame((own * scales[perturbed]).T, features, names)
+                self.perturbations_[study] = pd.DataFrame(
+                    (own * scales[perturbed]).T, features, names
+                )
         self.n_factors_: int = n
         self.n_specific_ = {name: own.shape[1] for name, own in self.specific_loadings_.items()}
         self.n_nonzero_loadings_ = int((columns.inclusion > 0.5).sum())

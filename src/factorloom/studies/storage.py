@@ -34,7 +34,7 @@ RESULTS = (
 )  # fmt: skip
 BY_STUDY = ("n_specific", "specific_loadings", "specific_loadings_sd", "specific_inclusion")
 # A model has these for every study, or for none.
-BY_STUDY_IF_ANY = ("departures", "noise_loadings")
+BY_STUDY_IF_ANY = ("perturbations", "noise_loadings")
 ASSAYS = {
     "features": "features", "labelled": "labelled", "view_names": "names", "views": "codes",
     "limits": "limits", "declared_limits": "declared", "censors_gaps": "censors_gaps",

@@ -10,7 +10,7 @@ import pandas as pd
 from factorloom.errors import InputError, name_some
 from factorloom.io.model_file import from_tree, to_tree
 from factorloom.io.stored_arrays import checksum
-from factorloom.streaming import Held
+from factorloom.streaming import HeldMolecules
 from factorloom.tissue.celltypes import find_types, labelled_counts, leading_markers
 from factorloom.tissue.layout import Floats, Integers, Section, lay_out, sample_tile, well_inside
 from factorloom.tissue.model import FEATURES, LOGS, Parameters, learn, starting_parameters
@@ -114,12 +114,12 @@ class SectionModel:
         return table
 
 
-def signature(held: Held) -> int:
+def signature(held: HeldMolecules) -> int:
     """A checksum of the numbers of molecules by cell and gene, which row order does not change."""
     return checksum(np.concatenate([held.by_cell[held.cells], held.by_gene[held.genes]]))
 
 
-def why_not_judged(held: Held, needs_types: bool) -> str | None:
+def why_not_judged(held: HeldMolecules, needs_types: bool) -> str | None:
     counts = held.by_cell[held.cells]
     if (n_genes := len(held.genes)) < FEWEST_GENES:
         return f"it takes {FEWEST_GENES} genes to tell types apart, not {n_genes}"
@@ -132,7 +132,7 @@ def why_not_judged(held: Held, needs_types: bool) -> str | None:
 
 
 def model_section(
-    held: Held,
+    held: HeldMolecules,
     seed: int,
     *,
     n_types: int | None = None,
@@ -196,7 +196,7 @@ def removes(parameters: Parameters, section: Section) -> bool:
     return not parameters.alike.all() and section.layout.arrangement != "apart"
 
 
-def _section(held: Held, labels: Integers | None) -> Section:
+def _section(held: HeldMolecules, labels: Integers | None) -> Section:
     if held.lengths.sum() > MOST_MOLECULES:
         raise InputError(
             f"Spill-over can be judged in at most {MOST_MOLECULES:,} molecules at once. Give the "

@@ -23,7 +23,7 @@ from factorloom.io.molecules.sources import GivenOutlines
 from factorloom.io.studies.columns import find_columns
 from factorloom.labels import NO_LABEL
 from factorloom.parallel import helper_threads, seed_of
-from factorloom.streaming import Held, hold
+from factorloom.streaming import HeldMolecules, hold
 from factorloom.tissue import cleaning
 from factorloom.tissue.cleaning import MOST_TYPES, SectionModel, model_section
 from factorloom.tissue.origins import given_table
@@ -279,7 +279,7 @@ class Spillover(BaseEstimator):
         return self
 
 
-def _labels(held: Held, types: GivenTypes) -> pd.Categorical:
+def _labels(held: HeldMolecules, types: GivenTypes) -> pd.Categorical:
     """The type that the user gave each of the held cells."""
     cells = given_table(held)
     if isinstance(types, str):

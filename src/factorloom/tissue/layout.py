@@ -17,7 +17,7 @@ from scipy.spatial import KDTree
 from factorloom.compiling import compiled, frozen
 from factorloom.parallel import uniform_of
 from factorloom.progress import progress_bar
-from factorloom.streaming import Batch, Held, SharedArray
+from factorloom.streaming import Batch, HeldMolecules, SharedArray
 
 Floats = NDArray[np.floating[Any]]
 Integers = NDArray[np.integer[Any]]
@@ -77,7 +77,7 @@ class Layout:
         return np.where(cell < 0, records[:, :2], self.anchors.take(cell[:, 0], axis=0))
 
 
-def lay_out(held: Held) -> Layout:
+def lay_out(held: HeldMolecules) -> Layout:
     fields, field_of_code = held.source.fields
     field, counts = field_of_code[held.cells], held.by_cell[held.cells]
     low, high = _bounds(held)
@@ -124,7 +124,7 @@ def lay_out(held: Held) -> Layout:
     )
 
 
-def _bounds(held: Held) -> tuple[Floats, Floats]:
+def _bounds(held: HeldMolecules) -> tuple[Floats, Floats]:
     """Each cell's least and greatest x, y and z. Unlike means, they do not depend on row order."""
 
     def of_batches(batches: list[Batch]) -> Floats:
@@ -217,7 +217,7 @@ def _fill(
 class Section:
     """The molecules of an input, and what is known of its cells, in order of name."""
 
-    held: Held
+    held: HeldMolecules
     layout: Layout
     labels: Integers  # the types that the user gave; -1 for a cell without
     shapes: Sequence[NDArray[np.object_]]  # packed outlines, of cells and of nuclei
@@ -307,7 +307,7 @@ def cut_tiles(section: Section, n_types: int) -> tuple[list[Tile], Integers]:
         for (left, right), column in zip(pairwise(across.tolist()), down.tolist(), strict=True)
         for bottom, top in pairwise(column)
     ]
-    cluster, shelf = held.backend.cluster, held.shelf()
+    cluster, spill_buffer = held.backend.cluster, held.spill_buffer()
     file = None if cluster is None else cluster.empty_file()
     pieces: list[list[Any]] = [[] for _ in boxes]
     sort = partial(_sorted_by_tile, layout, across, down)
@@ -317,7 +317,7 @@ def cut_tiles(section: Section, n_types: int) -> tuple[list[Tile], Integers]:
         ):
             for tile, part in parts:
                 pieces[tile].append(
-                    shelf.keep(part) if file is None else SharedArray.of(file, part)
+                    spill_buffer.keep(part) if file is None else SharedArray.of(file, part)
                 )
             advance(length)
     if file is not None:

@@ -21,8 +21,7 @@ from functools import cached_property, partial
 import numpy as np
 from numpy.typing import NDArray
 
-from factorloom.compiling import compiled
-from factorloom.lanes import WIDE
+from factorloom.compiling import WIDE, compiled
 from factorloom.parallel import Mapper
 from factorloom.tissue import celltypes
 from factorloom.tissue.celltypes import TypeAssignment, assign_types

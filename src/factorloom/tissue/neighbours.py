@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from factorloom.compiling import compiled
-from factorloom.lanes import WIDE, load_wide, positive, store
+from factorloom.compiling import WIDE, compiled, load_wide, positive, store
 from factorloom.polygons import Polygons, from_shapes, signed_distances, starts_of, unpack
 from factorloom.tissue.layout import CELL, FARTHEST, REACH, ROW, UNIT, Floats, Integers, Tile, X, Y
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from factorloom.backend import Backend, Checkpoints, run_tasks
 from factorloom.io.molecules.reader import Molecules
 from factorloom.parallel import uniform_of
-from factorloom.streaming import Held, hold, shape_checksums
+from factorloom.streaming import HeldMolecules, hold, shape_checksums
 from factorloom.tissue.celltypes import assign_types
 from factorloom.tissue.cleaning import SectionModel, model_section, removes
 from factorloom.tissue.layout import Floats, Integers, Section, Tile, cut_tiles
@@ -162,7 +162,7 @@ def _draw(seed: int, tile: Tile, parameters: Parameters, judged: _TilePosterior)
 
 @dataclass(frozen=True)
 class Cleaned:
-    held: Held
+    held: HeldMolecules
     cells: pd.DataFrame  # a row for each of `held.cells`
     n_removed: int = 0
     notes: list[str] = field(default_factory=list)
@@ -211,7 +211,7 @@ def read_native(
     )
 
 
-def given_table(held: Held) -> pd.DataFrame:
+def given_table(held: HeldMolecules) -> pd.DataFrame:
     return held.source.cell_table.iloc[held.cells].rename_axis("cell")
 
 

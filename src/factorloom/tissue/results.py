@@ -16,7 +16,7 @@ from scipy import sparse
 from factorloom.codes import TEXT
 from factorloom.compiling import compiled
 from factorloom.io.output import replacing
-from factorloom.streaming import Batch, Held, map_arrays
+from factorloom.streaming import Batch, HeldMolecules, map_arrays
 from factorloom.tissue.cleaning import SectionModel
 from factorloom.tissue.layout import UNIT, Floats, Integers, Section
 from factorloom.tissue.origins import find_origins, gather_cells, given_table
@@ -31,7 +31,7 @@ COUNTED_AT_ONCE = 2_000_000
 class SectionOrigins:
     """The origins of all held molecules. Cells are numbered as in `held.cells`."""
 
-    held: Held
+    held: HeldMolecules
     model: SectionModel
     section: Section | None
     # For each held batch: `native`; `type`, -1 if ambient; `source`, -1 if no cell is clear.
@@ -40,7 +40,9 @@ class SectionOrigins:
     foreign_share: Floats
 
     @classmethod
-    def of(cls, held: Held, model: SectionModel, section: Section | None) -> "SectionOrigins":
+    def of(
+        cls, held: HeldMolecules, model: SectionModel, section: Section | None
+    ) -> "SectionOrigins":
         n, cells = int(held.lengths.sum()), []
         native, kind, source = np.zeros(n, "f4"), np.full(n, -1, "i1"), np.full(n, -1, "i4")
         if section is None or model.parameters is None:
@@ -54,9 +56,12 @@ class SectionOrigins:
                 source[tile.rows] = tile.source
                 cells.append(tile.cells)
         by_cell = gather_cells(cells, len(held.cells))
-        shelf, columns = held.shelf(), {"native": native, "type": kind, "source": source}
+        spill_buffer, columns = (
+            held.spill_buffer(),
+            {"native": native, "type": kind, "source": source},
+        )
         origins: list[Batch] = [
-            {name: shelf.keep(column[start:end]) for name, column in columns.items()}
+            {name: spill_buffer.keep(column[start:end]) for name, column in columns.items()}
             for start, end in pairwise([0, *held.lengths.cumsum().tolist()])
         ]
         return cls(held, model, section, origins, *by_cell)
