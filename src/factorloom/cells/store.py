@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from operator import add
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -39,9 +39,6 @@ from factorloom.streaming import Batch, shape_checksums
 from factorloom.tissue.cleaning import SectionModel
 from factorloom.tissue.estimator import Spillover
 from factorloom.tissue.origins import Cleaned, read_native, read_whole
-
-if TYPE_CHECKING:
-    pass
 
 # Counting and sorting wait on memory, and more threads would mostly take more of it.
 MOST_THREADS = 2

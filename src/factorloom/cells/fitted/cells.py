@@ -18,7 +18,7 @@ from factorloom.codes import encode_labels
 from factorloom.compiling import compiled, frozen
 from factorloom.errors import InputError, name_some
 from factorloom.io import model_file
-from factorloom.io.molecules.vendors import UNASSIGNED
+from factorloom.io.molecules.columns import UNASSIGNED
 from factorloom.io.stored_arrays import Record
 from factorloom.parallel import block_threads
 from factorloom.streaming import map_arrays
