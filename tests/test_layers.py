@@ -1,4 +1,5 @@
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import factorloom
@@ -43,3 +44,8 @@ def test_imports_run_one_way():
     pairs = [(module, used) for module, path in MODULES.items() for used in imports(path)]
     assert len(pairs) > 100
     assert [(module, used) for module, used in pairs if layers[used] > layers[module]] == []
+
+
+def test_there_is_no_circle_and_every_import_exists():
+    graph = {module: set(imports(path)) for module, path in MODULES.items()}
+    assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
