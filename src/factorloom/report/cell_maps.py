@@ -15,10 +15,15 @@ from factorloom.cells.estimator import FISHFactor
 from factorloom.cells.fitted.anatomy import FactorImages
 from factorloom.codes import normalise_labels
 from factorloom.errors import InputError, name_some
+from factorloom.io.molecules.reader import Molecules, MoleculesLike, read_molecules
+from factorloom.io.molecules.scan import MoleculeBatch
+from factorloom.report.cell_words import factor_name
 from factorloom.report.style import GREY, INK, SEQUENTIAL, axes_or_new, colour, label
 
 PIXELS = 140
 MOST_GREY_DOTS, MOST_DISCS, TISSUE_BINS = 3000, 5000, 240
+# A pooled plot reads cells of about this many molecules, which is more than it can show.
+MOST_POOLED = 1_000_000
 _NUCLEUS = 0.5  # its radius in the drawn standard cell
 
 
@@ -37,7 +42,8 @@ def plot_factor(
     position = factor_position(model, factor)
     cell = typical_cells(model)[0] if cell is None else cell
     ax = draw_factor(model.factor_images(cell, PIXELS), position, side=side, ax=axes_or_new(ax))
-    ax.set_title(f"{model.weights_.columns[position]} in {label(cell)}")
+    name = factor_name(model, model.weights_.columns[position])
+    ax.set_title(f"{name}, in {label(cell)}")
     return ax
 
 
@@ -46,23 +52,23 @@ def plot_gene(
     gene: str,
     cell: object = None,
     *,
-    molecules: pd.DataFrame | None = None,
+    molecules: "MoleculesLike | None" = None,
     side: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """A gene's molecules in one cell, over the other genes' in grey.
 
-    Without `molecules`, the cell is one of the model's `examples_`: by default the one richest
-    in the gene. For a fit in 3-D, `side` shows x against z.
+    `molecules` is whatever `read_molecules` takes, and by default the model's `examples_`. The
+    default cell is the one richest in the gene. For a fit in 3-D, `side` shows x against z.
     """
-    table, gene = _molecules_at_hand(model, molecules), str(gene)
-    shade, cells = gene_colour(model, gene), table["cell"].astype(str)
-    if cell is None:
-        cell = (table["gene"] == gene).groupby(cells, sort=False).sum().idxmax()
-    own = table[cells == str(cell)]
-    if own.empty:
-        raise InputError(f"No molecules of cell {str(cell)!r} are at hand. Pass molecules=.")
+    gene = str(gene)
+    shade, source = gene_colour(model, gene), _source(model, molecules)
+    counts = _count_in_cells(model, source, gene)
+    cell = counts["own"].idxmax() if cell is None else normalise_labels([cell])[0]
     images = model.factor_images(cell, PIXELS)
+    if cell not in counts.index:
+        raise InputError(f"No molecules of cell {cell!r} are at hand. Pass molecules=.")
+    own = _read_cells(source, counts.loc[[cell], "code"])
     return draw_gene(own, gene, shade, images, side=side, ax=axes_or_new(ax))
 
 
@@ -70,13 +76,22 @@ def plot_pooled_gene(
     model: FISHFactor,
     gene: str,
     *,
-    molecules: pd.DataFrame | None = None,
+    molecules: "MoleculesLike | None" = None,
     side: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """A gene's molecules from many cells, laid over one round cell. This suits sparse cells."""
-    pooled, gene = pool_cells(model, _molecules_at_hand(model, molecules)), str(gene)
-    return draw_gene(pooled, gene, gene_colour(model, gene), None, side=side, ax=axes_or_new(ax))
+    """A gene's molecules from many cells, laid over one round cell. This suits sparse cells.
+
+    `molecules` is as in `plot_gene`. Of a slide, an even sample of the gene's cells is drawn.
+    """
+    gene = str(gene)
+    shade, source = gene_colour(model, gene), _source(model, molecules)
+    counts = _count_in_cells(model, source, gene)
+    if counts["own"].any():
+        counts = counts[counts["own"] > 0]
+    stride = -(-counts["all"].sum() // MOST_POOLED)
+    pooled = pool_cells(model, _read_cells(source, counts["code"].iloc[::stride]))
+    return draw_gene(pooled, gene, shade, None, side=side, ax=axes_or_new(ax))
 
 
 def plot_tissue(
@@ -226,11 +241,45 @@ def gene_colour(model: FISHFactor, gene: str) -> str:
     return colour(int(model.weights_.loc[gene].argmax()))
 
 
-def _molecules_at_hand(model: FISHFactor, molecules: pd.DataFrame | None) -> pd.DataFrame:
-    """The molecules given, with labels as text like the model's; or else its own examples."""
+def _source(model: FISHFactor, molecules: "MoleculesLike | None") -> Molecules:
     if molecules is None:
-        return model.examples_
-    return molecules.assign(**{key: normalise_labels(molecules[key]) for key in ("gene", "cell")})
+        # These were chosen by the fit, so no label of theirs means a control or "in no cell".
+        return read_molecules(model.examples_, keep_controls=True, unassigned=[-1])
+    # A table may come from a reading that kept the controls, which are then genes of the model.
+    return read_molecules(molecules, keep_controls=isinstance(molecules, pd.DataFrame) or None)
+
+
+def _count_in_cells(model: FISHFactor, source: Molecules, gene: str) -> pd.DataFrame:
+    """For each fitted cell in the source: its `code` there, `all` its molecules, and the gene's."""
+    names, wanted = source.cell_names, source.gene_names == gene
+    every, own = np.zeros((2, len(names)), np.int64)
+    for batch in source.batches():
+        every += np.bincount(batch.cell, minlength=len(names))
+        own += np.bincount(batch.cell[wanted[batch.gene]], minlength=len(names))
+    # Where samples share ids, the fit named each cell <sample>:<id>.
+    in_sample = source.cell_table["sample"].astype(str) + ":" + names
+    labels = names.where(names.isin(model.cells_.index), in_sample)
+    counts = pd.DataFrame({"code": np.arange(len(names)), "all": every, "own": own}, labels)
+    counts = counts[labels.isin(model.cells_.index) & (every > 0)]
+    if counts.empty:
+        raise InputError(
+            f"The molecules are of cells {name_some(names, 3)}, and the model's are "
+            f"{name_some(model.cells_.index, 3)}. For other cells, use project() first."
+        )
+    return counts.sort_index()
+
+
+def _read_cells(source: Molecules, codes: pd.Series) -> pd.DataFrame:
+    """Rows of x, y, [z], gene and cell, for the cells with these codes, named by their index."""
+    place = pd.Index(codes).get_indexer(np.arange(len(source.cell_names)))
+    kept = MoleculeBatch.join(
+        [batch.take(np.flatnonzero(place[batch.cell] >= 0)) for batch in source.batches()]
+    )
+    table = pd.DataFrame({"x": kept.x, "y": kept.y} | ({} if kept.z is None else {"z": kept.z}))
+    return table.assign(
+        gene=pd.Categorical.from_codes(kept.gene, source.gene_names),
+        cell=pd.Categorical.from_codes(place[kept.cell], codes.index),
+    )
 
 
 def _ramp(position: int) -> Colormap:
