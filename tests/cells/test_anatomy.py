@@ -3,7 +3,8 @@ import pandas as pd
 import pytest
 from scipy.spatial import KDTree
 
-from factorloom import FISHFactor, simulate_cells
+from factorloom import FISHFactor, simulate_cells, simulate_painted
+from factorloom.report.cell_words import factor_name, findings
 
 
 def fit(patterns, outlines=True, dimensions=2, **simulation):
@@ -48,3 +49,26 @@ def test_the_examples_are_molecules_of_the_input():
     assert distance.max() < 0.01
     for label in ("gene", "cell"):
         assert data.molecules[label].iloc[row].tolist() == examples[label].tolist()
+
+
+def test_a_word_is_true_of_the_leading_genes_against_their_cells():
+    """Both groups of genes are densest in the nucleus, and one is less so than the other."""
+    weights = np.repeat([[0.95, 0.05], [0.6, 0.4]], 10, axis=0)
+    data = simulate_cells(20, molecules=800, patterns=["nucleus", "uniform"], weights=weights)
+    model = FISHFactor(2).fit(data.molecules, outlines=data.outlines)
+    assert (model.profiles_.loc[:0].mean() > 1.5).all()
+    more, less = model.weights_.loc[data.weights.index[[0, -1]]].idxmax(axis=1)
+    assert model.factors_["pattern"][[more, less]].tolist() == ["nuclear", "cytoplasmic"]
+
+
+def test_factors_of_one_word_are_told_apart():
+    _, model = fit(["focus", "nucleus", "edge"], outlines=False)
+    assert set(model.factors_["difference"]) == {""}
+    model = FISHFactor(3).fit(simulate_painted(10, 30).molecules)
+    shared = model.factors_[model.factors_["pattern"].duplicated(keep=False)]
+    assert len(shared) > 1
+    assert not shared.duplicated(["pattern", "difference"]).any()
+    for factor, difference in shared["difference"].items():
+        assert difference
+        assert difference in factor_name(model, factor)
+        assert difference in " ".join(findings(model))

@@ -1,16 +1,17 @@
 """What the factors look like: each one's profile and pattern, its images, and example cells."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from factorloom.cells.arrays import Floats
+from factorloom.cells.arrays import Flags, Floats
 from factorloom.cells.fitted.cells import FittedBlock, FittedCells, Located
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.geometry.extent import NUCLEUS_KNOTS, nucleus_radius
-from factorloom.cells.kernels import PADDING, genes_of, positions_of
+from factorloom.cells.kernels import PADDING, genes_of, interpolate, positions_of
 from factorloom.parallel import uniform_of
 
 PATTERNS = {
@@ -23,6 +24,7 @@ PATTERNS = {
     "polar": "polar: gathered at one side of the cell",
     "patchy": "patchy: uneven, in places that differ from cell to cell",
     "even": "nearly even across the cell",
+    "typical": "typical: in no zone clearly more than the cell's other molecules",
 }
 DEPTH_PATTERNS = {
     "top": "at the top of the cell, where z is high (apical, if z points up)",
@@ -47,6 +49,19 @@ _LEAST_WITH_NUCLEUS = 0.25
 _LEAST_CONTRAST, _LEAST_PATCHINESS = 0.1, 0.4
 # A shift of the factor's centre, in standard deviations of the cell's own extent, that is "polar".
 _LEAST_POLARITY = 0.4
+# Where each word puts a factor's molecules: between these radii, or shares of the cell's height.
+_NUCLEUS_ZONES = {
+    "nuclear": (-np.inf, 0),
+    "central": (-np.inf, 0.375),
+    "perinuclear": (0, 0.375),
+    "cytoplasmic": (0, np.inf),
+    "peripheral": (0.75, np.inf),
+}
+_MIDDLE_ZONES = {"central": (-np.inf, 0.4), "ring": (0.4, 0.75), "peripheral": (0.75, np.inf)}
+_DEPTH_ZONES = {"top": (0.6, np.inf), "bottom": (-np.inf, 0.4), "mid-depth": (0.25, 0.75)}
+# The standard errors by which leading genes must favour a zone: to keep its word, and to earn it.
+_TO_KEEP, _TO_EARN = 2.0, 3.0
+N_LEADING = 5
 
 
 @dataclass(frozen=True)
@@ -60,8 +75,23 @@ class _Nodes:
     position: Floats  # (nodes of a plane, 2)
 
 
-def describe_factors(fitted: FittedCells, n_blocks: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Each factor's mean profile, `pattern` and `polarity`, in cells of the first blocks."""
+def leading_genes(weights: pd.Series, sd: pd.Series, n_genes: int = N_LEADING) -> pd.Index:
+    """The genes that surely follow a factor most: by their weight less two standard deviations.
+
+    There are fewer where the rest have under half the weight of the first.
+    """
+    weights = weights[(weights - 2 * sd).dropna().nlargest(n_genes).index]
+    return weights.index[weights >= weights.iloc[0] / 2]
+
+
+def describe_factors(
+    fitted: FittedCells, learning: Sequence[Block], genes: pd.Index, leading: Sequence[pd.Index]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Each factor's mean profile, and its `pattern`, `difference` and `polarity`.
+
+    They are taken from the `learning` blocks, which are the first of `fitted`.
+    """
+    n_blocks = len(learning)
     blocks = [fitted.block(index) for index in range(0, n_blocks, -(-n_blocks // _MOST_BLOCKS))]
     stride = -(-sum(block.factors[:, 0].size for block in blocks) // _MOST_NODES)
     sample = [_sample(block, stride) for block in blocks]
@@ -93,8 +123,16 @@ def describe_factors(fitted: FittedCells, n_blocks: int) -> tuple[pd.DataFrame, 
         _word(radii, area, *measures)
         for measures in zip(profiles, depths, polarity, contrast, strict=True)
     ]
+    differences = [""] * len(words)
+    if len(words) > 1:
+        excess, errors = _departures(learning, nuclear, genes, leading)
+        scores = (excess / errors).drop(columns="radius")
+        words = [_true_word(word, scores.iloc[k]) for k, word in enumerate(words)]
+        outward, outward_error = excess["radius"].to_numpy(), errors["radius"].to_numpy()
+        differences = _differences(words, outward, outward_error, leading)
+    table = pd.DataFrame({"pattern": words, "difference": differences, "polarity": polarity})
     index = pd.Index(radii, name="nucleus_to_membrane" if nuclear else "middle_to_edge")
-    return pd.DataFrame(profiles.T, index), pd.DataFrame({"pattern": words, "polarity": polarity})
+    return pd.DataFrame(profiles.T, index), table
 
 
 def radii_at(block: FittedBlock, points: Located, nuclear: bool) -> Floats:
@@ -103,7 +141,7 @@ def radii_at(block: FittedBlock, points: Located, nuclear: bool) -> Floats:
     return points.interpolate(grids[:, None], (1, *block.shape[1:]))
 
 
-def _middle_radius(block: FittedBlock) -> Floats:
+def _middle_radius(block: FittedBlock | Block) -> Floats:
     """(cells, nodes of a plane): from 0 at the point deepest in the cell to 1 at its edge."""
     inside = np.maximum(block.extents.distance.reshape(len(block.cells), -1), 0).astype(np.float32)
     return 1 - inside / np.maximum(inside.max(axis=1, keepdims=True), 1e-6)
@@ -144,6 +182,8 @@ def _by_depth(nodes: _Nodes) -> Floats:
 def _word(
     radii: Floats, area: Floats, profile: Floats, depths: Floats, polarity: float, contrast: float
 ) -> str:
+    """The word for a factor's shape, against an even spread."""
+
     def level(low: float, high: float) -> float:
         zone = (low < radii) & (radii < high)
         return float(np.average(profile[zone], weights=area[zone] + 1e-9))
@@ -162,7 +202,7 @@ def _word(
     if radial < _LEAST_CONTRAST:
         return flat
     if radii[0] > 0:
-        zones = {"central": level(0, 0.4), "ring": level(0.4, 0.75), "peripheral": level(0.75, 1)}
+        zones = {word: level(*zone) for word, zone in _MIDDLE_ZONES.items()}
         best = max(zones, key=zones.__getitem__)
         if best == "ring" and zones["ring"] < _DENSER * sorted(zones.values())[1]:
             return "central" if zones["central"] > zones["peripheral"] else "peripheral"
@@ -177,6 +217,86 @@ def _word(
     if nucleus < max(near, middle, far) / _DENSER:
         return "cytoplasmic"
     return "central" if min(nucleus, near) > _DENSER * far else flat
+
+
+def _departures(
+    blocks: Sequence[Block], nuclear: bool, genes: pd.Index, leading: Sequence[pd.Index]
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """How each factor's leading genes depart from their cells' molecules, with standard errors.
+
+    Both are factors x measures. For the measure v of `_measures`, a gene has the mean of
+    v - (v's mean in the cell). Genes count by the root of their molecules, so that none rules.
+    """
+    wanted = pd.Index([gene for own in leading for gene in own]).unique()
+    position = wanted.get_indexer(genes)
+    counts = np.zeros(len(wanted))
+    sums: dict[str, Floats] = defaultdict(lambda: np.zeros((2, len(wanted))))
+    for block in blocks:
+        measures, known = _measures(block, nuclear)
+        gene = position.take(genes_of(block.keys), mode="clip")
+        cell, slot = np.nonzero(known & (gene >= 0))
+        gene = gene[cell, slot]
+        counts += np.bincount(gene, minlength=len(wanted))
+        for name, values in measures.items():
+            values = values * known
+            mean = values.sum(axis=1)[cell] / block.counts[cell]
+            variance = (values * values).sum(axis=1)[cell] / block.counts[cell] - mean**2
+            sums[name][0] += np.bincount(gene, values[cell, slot] - mean, len(wanted))
+            sums[name][1] += np.bincount(gene, variance, len(wanted))
+    excess, variances = np.stack(list(sums.values()), axis=2)
+    weight = np.array([wanted.isin(own) for own in leading]) / np.sqrt(np.maximum(counts, 1))
+    total = np.maximum(weight @ counts, 1)[:, None]
+    errors = np.sqrt(np.maximum(weight**2 @ variances, 1e-9)) / total
+    names = list(sums)
+    return pd.DataFrame(weight @ excess / total, columns=names), pd.DataFrame(errors, columns=names)
+
+
+def _measures(block: Block, nuclear: bool) -> tuple[dict[str, np.ndarray], Flags]:
+    """(cells, slots): a molecule's `radius` and whether it is in each word's zone; and if known."""
+    depth, rows, columns = block.shape
+    grids = nucleus_radius(block.place[:, : rows * columns]) if nuclear else _middle_radius(block)
+    known = block.filled & np.isfinite(grids[:, :1])
+    grids = np.nan_to_num(grids[:, None]).astype(np.float32)
+    radius = interpolate(block.keys, block.counts, (1, rows, columns), grids)[..., 0].copy()
+    bounds = _NUCLEUS_ZONES if nuclear else _MIDDLE_ZONES
+    zones = {word: (low < radius) & (radius <= high) for word, (low, high) in bounds.items()}
+    if depth > 1:
+        deep = positions_of(block.keys)[0]
+        zones |= {word: (low < deep) & (deep <= high) for word, (low, high) in _DEPTH_ZONES.items()}
+        zones["top and bottom"] = ~zones["mid-depth"]
+    return {"radius": radius, **zones}, known
+
+
+def _true_word(word: str, scores: pd.Series) -> str:
+    """A word for a zone stands only if the leading genes favour it more than their cells do.
+
+    Where most molecules lie over the nucleus, even the least nuclear factor is densest there.
+    """
+    if word not in scores or scores[word] > _TO_KEEP:
+        return word
+    return scores.idxmax() if scores.max() > _TO_EARN else "typical"
+
+
+def _differences(
+    words: Sequence[str], outward: Floats, errors: Floats, leading: Sequence[pd.Index]
+) -> list[str]:
+    """What sets each factor apart from others of its word: its genes' radius, or else a gene."""
+    differences = []
+    for k, word in enumerate(words):
+        alike = [other for other, own in enumerate(words) if own == word and other != k]
+        gaps = outward[k] - outward[alike]
+        least = np.maximum(_TO_EARN * np.hypot(errors[k], errors[alike]), _RADIUS_STEP / 2)
+        if not alike:
+            differences.append("")
+        elif (gaps < -least).all():
+            differences.append("further in")
+        elif (gaps > least).all():
+            differences.append("further out")
+        else:
+            theirs = {gene for other in alike for gene in leading[other]}
+            own = [gene for gene in leading[k] if gene not in theirs]
+            differences.append(f"with {own[0] if own else ' and '.join(leading[k])}")
+    return differences
 
 
 @dataclass(frozen=True)

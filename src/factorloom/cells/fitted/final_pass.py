@@ -11,7 +11,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 
 from factorloom.backend import Checkpoints
 from factorloom.cells.arrays import Floats, Integers, Summable
-from factorloom.cells.fitted.anatomy import describe_factors, example_molecules
+from factorloom.cells.fitted.anatomy import describe_factors, example_molecules, leading_genes
 from factorloom.cells.fitted.cells import MOST_HELD, FittedBlock, FittedCells, Rows
 from factorloom.cells.fitted.spillover import measure_spillover, spillover_notes
 from factorloom.cells.geometry.blocks import Block, Imaging, prepare_block
@@ -203,13 +203,17 @@ def cell_results(
     shares = pd.DataFrame(final.shares[:, factor_order], final.cells.index, names)
     cells, skipped = _cell_tables(store, final.cells, shares)
 
-    profiles, patterns = describe_factors(fitted, len(blocks))
+    counts = final.totals.gene_counts
     weights = pd.DataFrame(params.weights, store.genes, names)
+    # The sums are in the order that the factors had in the pass.
+    in_pass = weight_sd(final.totals.weight_stats, params.reordered(np.argsort(factor_order)))
+    sd = pd.DataFrame(in_pass[:, factor_order], store.genes, names)[counts > 0]
+    leading = [leading_genes(weights[name], sd[name]) for name in names]
+    profiles, patterns = describe_factors(fitted, blocks, store.genes, leading)
     spillover = measure_spillover(blocks, fitted.names, cells, weights, store.share_chosen)
     scales = pd.DataFrame(
         np.exp(params.log_scales), columns=SCALE_NAMES[: store.selection.dimensions]
     )
-    counts = final.totals.gene_counts
     factors = patterns.join(spillover).assign(share=counts @ params.weights / counts.sum())
     factors = factors.join(scales).set_axis(names.rename("factor"))
     return CellResults(
@@ -285,9 +289,12 @@ def _cell_tables(
     table = pd.concat([measures, shares], axis=1).sort_index()
     fitted = np.zeros(len(store.cells), bool)
     fitted[table.index] = True
-    given = store.cells[fitted].rename(
-        columns=lambda name: f"{name}_given" if name in table else name
-    )
+    given = store.cells[fitted]
+    for name in given.columns.intersection(table.columns):
+        free = f"{name}_given"
+        while free in given:  # as where an earlier cells.csv is the sheet of cells
+            free += "_given"
+        given = given.rename(columns={name: free})
     min_molecules = store.selection.min_molecules
     reasons = np.where(
         store.counts[~fitted] < min_molecules,
