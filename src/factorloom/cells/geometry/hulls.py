@@ -1,4 +1,4 @@
-"""The molecules of many cells, and their plane geometry: hulls, bays and stray points.
+"""The molecules of many cells, and their plane geometry: hulls, shapes, bays and stray points.
 
 No result depends on the order of the points.
 Points and edges are ragged: those of cell i are `starts[i] : starts[i + 1]`.
@@ -16,6 +16,15 @@ from factorloom.compiling import compiled, vectorised
 from factorloom.polygons import Polygons
 
 _ROW_FIELDS = ("x", "y", "z", "gene", "in_nucleus")
+SHAPE_MEASURES = (
+    "perimeter",
+    "elongation",
+    "circularity",
+    "solidity",
+    "nucleus_area",
+    "nuclear_area_ratio",
+    "nucleus_offset",
+)
 
 
 @dataclass(frozen=True)
@@ -80,6 +89,70 @@ def convex_hulls(x: Floats, y: Floats, starts: NDArray[np.int64]) -> Polygons:
     edges, edge_starts = np.empty((len(x) + 2 * len(starts), 4)), np.zeros_like(starts)
     _quickhull(x, y, starts, edges, edge_starts, np.empty((most, 2)), np.empty((most + 2, 6)))
     return Polygons(edges[: edge_starts[-1]], edge_starts)
+
+
+def shape_measures(
+    cells: Polygons, cell_gap: Floats, outlined: Flags, nuclei: Polygons, nucleus_gap: Floats
+) -> Floats:
+    """(cells, `SHAPE_MEASURES`), in the input's units, and NaN where unknown.
+
+    A shape that is a hull of molecules is widened by its gap; an outline's gap is 0. A hull has no
+    bays or protrusions, so it says nothing of circularity or solidity.
+    """
+    area, perimeter, centre, covariance = _moments(cells, cell_gap)
+    nucleus_area, _, nucleus_centre, _ = _moments(nuclei, nucleus_gap)
+    # The principal variances are mean +- spread.
+    xx, yy, xy = covariance
+    mean, spread = (xx + yy) / 2, np.hypot((xx - yy) / 2, xy)
+    corners = np.ascontiguousarray(cells.edges[:, :2].T)
+    hull_area = convex_hulls(corners[0], corners[1], cells.starts).areas()
+    measures = {
+        "perimeter": perimeter,
+        "elongation": np.sqrt((mean + spread) / (mean - spread)),
+        "circularity": np.where(outlined, 4 * np.pi * area / perimeter**2, np.nan),
+        "solidity": np.where(outlined, area / hull_area, np.nan),
+        "nucleus_area": nucleus_area,
+        "nuclear_area_ratio": nucleus_area / area,
+        "nucleus_offset": np.hypot(*(nucleus_centre - centre)),
+    }
+    return np.column_stack([measures[name] for name in SHAPE_MEASURES])
+
+
+def _moments(shapes: Polygons, gap: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """Area and perimeter, widened by `gap` (Steiner's formulas); centroid; and xx, yy and xy."""
+    sums = np.zeros((len(gap), 9))
+    _add_triangles(shapes.edges, shapes.starts, sums)
+    origin, length, signed_area = sums.T[:2], sums[:, 2], sums[:, 3]
+    signed_area = np.where(signed_area == 0, np.nan, signed_area)
+    x, y, xx, yy, xy = sums.T[4:] / signed_area
+    return (
+        np.abs(signed_area) + length * gap + np.pi * gap**2,
+        length + 2 * np.pi * gap,
+        origin + np.array([x, y]),
+        np.array([xx - x * x, yy - y * y, xy - x * y]),
+    )
+
+
+@compiled
+def _add_triangles(edges: Floats, starts: Integers, sums: Floats) -> None:
+    """For each shape: its first corner, its length, and the integrals of 1, x, y, xx, yy and xy.
+
+    By Green's theorem, they are sums over the triangles from that corner to each edge.
+    """
+    for cell in range(len(starts) - 1):
+        for edge in range(starts[cell], starts[cell + 1]):
+            left, low = edges[starts[cell], 0], edges[starts[cell], 1]
+            x0, y0 = edges[edge, 0] - left, edges[edge, 1] - low
+            x1, y1 = edges[edge, 2] - left, edges[edge, 3] - low
+            area = (x0 * y1 - x1 * y0) / 2
+            sums[cell, 0], sums[cell, 1] = left, low
+            sums[cell, 2] += np.sqrt((x1 - x0) ** 2 + (y1 - y0) ** 2)
+            sums[cell, 3] += area
+            sums[cell, 4] += area * (x0 + x1) / 3
+            sums[cell, 5] += area * (y0 + y1) / 3
+            sums[cell, 6] += area * (x0 * x0 + x0 * x1 + x1 * x1) / 6
+            sums[cell, 7] += area * (y0 * y0 + y0 * y1 + y1 * y1) / 6
+            sums[cell, 8] += area * (2 * x0 * y0 + x0 * y1 + x1 * y0 + 2 * x1 * y1) / 12
 
 
 @compiled
