@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from factorloom.backend import Backend, Checkpoints, Scheduler, open_backend
 from factorloom.cells import saving
 from factorloom.cells.arrays import Floats, check_gpu
-from factorloom.cells.differential import gene_tests
+from factorloom.cells.differential import gene_tests, pairs
 from factorloom.cells.differential.comparison import Comparison, compare_groups, shares_by_sample
 from factorloom.cells.fitted.anatomy import FactorImages, factor_images, radii_at
 from factorloom.cells.fitted.cells import FittedBlock, Located, Rows, require_columns
@@ -99,15 +99,16 @@ class FISHFactor(BaseEstimator):
         Each gene's molecules, leading factor, cluster, and whether its weights are well determined.
     cells_ : DataFrame
         Each fitted cell's molecules, area, share of each factor, and `fit`: the mean
-        leave-one-out log density of its molecules, over that of an even spread. In tissue, also
-        its `type` and `foreign_share`.
+        leave-one-out log density of its molecules, over that of an even spread; and measures of
+        its shape, such as `elongation`. In tissue, also its `type` and `foreign_share`.
     types_ : DataFrame or None
         In tissue, each cell type's cells, foreign share and markers.
     skipped_cells_ : Series
         Why each other cell was not fitted.
     factors_ : DataFrame
-        Each factor's `pattern` in a word, whether it still shows `spillover` from neighbouring
-        cells (missing if unchecked), its `share` of all molecules, and its typical scales.
+        Each factor's `pattern` in a word, its `difference` from others of that word, whether it
+        still shows `spillover` from neighbouring cells (missing if unchecked), its `share` of all
+        molecules, and its typical scales.
     profiles_ : DataFrame, radii x factors
         Each factor's mean from the nucleus's middle (-1), past its edge (0), to the membrane (1);
         without nuclei, from the cell's middle (0) to its edge (1).
@@ -647,6 +648,45 @@ class FISHFactor(BaseEstimator):
         """
         with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
             return shares_by_sample(store, self._params, self.weights_.columns, by)
+
+    def gene_pairs(
+        self,
+        molecules: MoleculesLike,
+        radius: pairs.Radius = "auto",
+        *,
+        genes: Collection[str] | None = None,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
+    ) -> pd.DataFrame:
+        """Test whether two genes lie together more closely than their factors explain.
+
+        Parameters
+        ----------
+        molecules, outlines, cells
+            As in `compare`.
+        radius : float or "auto"
+            The distance in the plane up to which two molecules are close, in the input's units.
+            "auto" is, in each cell, the radius that holds two other molecules on average.
+        genes : labels, optional
+            Test only the pairs among these. The other genes still serve for comparison.
+
+        Returns
+        -------
+        DataFrame, a row for each pair of genes
+            `gene_1`, `gene_2`, the `observed` and `expected` close pairs of molecules, their
+            `ratio`, `p_value` and `q_value`. `attrs["radius"]` is the cells' median radius.
+            Detections within `attrs["same_spot"]` may be misreads, and are not counted.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_cells(5, 20, molecules=500).molecules
+        >>> table = fl.FISHFactor(3).fit(molecules).gene_pairs(molecules)
+        >>> len(table), int((table["q_value"] < 0.05).sum())
+        (190, 0)
+        """
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            return pairs.gene_pairs(store, self._params, radius, genes)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model to one HDF5 file.

@@ -10,6 +10,7 @@ import pandas as pd
 
 from factorloom.cells.arrays import Floats
 from factorloom.cells.fitted.cells import MOST_HELD, FittedCells
+from factorloom.cells.geometry.hulls import SHAPE_MEASURES
 from factorloom.cells.model.prior import GlobalParams
 from factorloom.io.model_file import (
     create_model,
@@ -61,7 +62,7 @@ RESULTS = {
     "n_iter": "n_iter_",
     "objective": "objective_",
 }
-CELL_COLUMNS = ("sample", "molecules", "area", "fit", "x", "y")
+CELL_COLUMNS = ("sample", "molecules", "area", "fit", "x", "y", *SHAPE_MEASURES)
 PARAMS = {
     "weights": "weights",
     "pseudocounts": "pseudocounts",

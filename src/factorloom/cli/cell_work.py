@@ -46,7 +46,9 @@ class Run:
     folder: Path
     work: Path
 
-    def fit(self, settings: Settings, genes: Texts, patterned: bool, scheduler: str | None) -> None:
+    def fit(
+        self, settings: Settings, genes: Texts, patterned: bool, scheduler: str | None
+    ) -> FISHFactor:
         genes = chosen_genes(genes)
         model = FISHFactor(genes=genes, **settings)
         model.set_params(spillover=_spillover(settings["spillover"]))
@@ -62,6 +64,20 @@ class Run:
         if absent := [gene for gene in genes or () if gene not in self.molecules.gene_names]:
             model.notes_.append(f"Chosen genes that the input lacks: {name_some(absent, 10)}.")
         self._write_fit(model)
+        return model
+
+    def find_pairs(self, model: FISHFactor) -> None:
+        try:
+            table = model.gene_pairs(self.molecules, cells=self._cells)
+        except InputError as error:  # which must not cost the finished fit
+            say(f"Warning: Pairs were not tested. {as_options(str(error))}", error=True)
+            return
+        seen = table[table["observed"] > 0].sort_values("p_value", kind="stable")
+        write_csv(seen, self.folder / "gene_pairs.csv", index=False)
+        say(
+            f"Pairs of genes that lie together, at a false discovery rate of {FDR}: "
+            f"{(seen['q_value'] < FDR).sum():,} of {len(table):,}."
+        )
 
     def project(self, saved: Path, settings: Settings, scheduler: str | None) -> None:
         where: Settings = {"cells": self._cells, "work_dir": self.work, "scheduler": scheduler}

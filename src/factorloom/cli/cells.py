@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _WORK = ".factorloom-work"
 FILES = (
     "model.h5", "weights.csv", "genes.csv", "cells.csv", "factors.csv", "profiles.csv",
-    "skipped_cells.csv", "types.csv", "gene_tests.csv", "report.html",
+    "skipped_cells.csv", "types.csv", "gene_tests.csv", "gene_pairs.csv", "report.html",
 )  # fmt: skip
 CLEAN_FILES = (
     "model.h5", "matrix.mtx.gz", "features.tsv.gz", "barcodes.tsv.gz",
@@ -88,6 +88,9 @@ def fit(
     patterned: Annotated[
         bool, flag("--patterned", "Test all genes first, and fit only those with a pattern.")
     ] = False,
+    pairs: Annotated[
+        bool, flag("--pairs", "Also test which pairs of genes lie together: gene_pairs.csv.")
+    ] = False,
     min_mean_count: MinMeanCount = 0,
     min_molecules: MinMolecules = 10,
     max_iter: MaxIter = 300,
@@ -112,7 +115,10 @@ def fit(
     }
     others = [*(genes or ()), spillover]
     with _running(inputs, output, FILES, overwrite, others, work_dir) as start:
-        start(threads, unassigned=spillover != "keep").fit(settings, genes, patterned, scheduler)
+        run = start(threads, unassigned=spillover != "keep")
+        model = run.fit(settings, genes, patterned, scheduler)
+        if pairs:
+            run.find_pairs(model)
 
 
 @app.command(short_help="Remove spill-over from a tissue's counts.")

@@ -4,22 +4,18 @@ import pandas as pd
 
 from factorloom.cells.differential.gene_tests import FDR
 from factorloom.cells.estimator import FISHFactor
+from factorloom.cells.fitted import anatomy
 from factorloom.cells.fitted.anatomy import DEPTH_PATTERNS, PATTERNS
 from factorloom.cells.fitted.final_pass import why_not_converged
 from factorloom.cells.fitted.spillover import spillover_notes
-from factorloom.report.style import count, shorten
+from factorloom.report.style import count, label, shorten
 
 _DESCRIPTIONS = PATTERNS | DEPTH_PATTERNS
 
 
-def leading_genes(model: FISHFactor, factor: str, n_genes: int = 5) -> pd.Index:
-    """The genes that surely follow a factor most: by their weight less two standard deviations.
-
-    There are fewer where the rest have under half the weight of the first.
-    """
+def leading_genes(model: FISHFactor, factor: str, n_genes: int = anatomy.N_LEADING) -> pd.Index:
     weights = model.weights_.loc[seen_genes(model).index, factor]
-    weights = weights[(weights - 2 * model.weights_sd_[factor]).dropna().nlargest(n_genes).index]
-    return weights.index[weights >= weights.iloc[0] / 2]
+    return anatomy.leading_genes(weights, model.weights_sd_[factor], n_genes)
 
 
 def seen_genes(model: FISHFactor) -> pd.DataFrame:
@@ -28,7 +24,15 @@ def seen_genes(model: FISHFactor) -> pd.DataFrame:
 
 
 def factor_name(model: FISHFactor, factor: str) -> str:
-    return f"{factor.replace('factor_', 'Factor ')}: {model.factors_.loc[factor, 'pattern']}"
+    """For a plot."""
+    return f"{factor.replace('factor_', 'Factor ')}: {label(factor_words(model, factor), 40)}"
+
+
+def factor_words(model: FISHFactor, factor: str) -> str:
+    """Its pattern, with what sets it apart from other factors of that pattern."""
+    row = model.factors_.loc[factor]
+    difference = row.get("difference")  # which a model of format 1 lacks
+    return f"{row['pattern']}, {shorten(difference, 24)}" if difference else row["pattern"]
 
 
 def findings(model: FISHFactor) -> list[str]:
@@ -47,9 +51,12 @@ def findings(model: FISHFactor) -> list[str]:
     spilled = model.factors_.index[model.factors_["spillover"].fillna(False)]
     for name, factor in model.factors_.iterrows():
         genes = _listed(leading_genes(model, name))
+        description = _DESCRIPTIONS[factor["pattern"]]
+        if factor.get("difference"):
+            description += f"; of such factors, it is the one {shorten(factor['difference'], 40)}"
         lines.append(
             f"{name.replace('factor_', 'Factor ')} ({factor['share']:.0%} of molecules) is "
-            f"{_DESCRIPTIONS[factor['pattern']]}. Its leading genes: {genes}."
+            f"{description}. Its leading genes: {genes}."
             + " It is at least partly spill-over from neighbouring cells."
             * (name in spilled)
         )

@@ -272,7 +272,8 @@ def _grid(
         for row, title in enumerate(titles):
             bottom, tall = height - top - (row + 1) * row_height + 0.05, row_height - 0.28
             middle = (bottom + tall / 2) / height
-            figure.text(0, middle, title.replace(": ", "\n"), va="center", fontsize=10)
+            lines = title.replace(": ", "\n").replace(", ", ",\n")
+            figure.text(0, middle, lines, va="center", fontsize=10)
             for column in range(n_columns):
                 ax = place(figure, left + column * column_width, bottom, column_width - 0.1, tall)
                 ax.set_axis_off()

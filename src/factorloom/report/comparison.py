@@ -12,7 +12,7 @@ from factorloom.cells.differential.comparison import Comparison
 from factorloom.cells.differential.gene_tests import FDR
 from factorloom.cells.estimator import FISHFactor
 from factorloom.report.cell_plots import plot_profiles
-from factorloom.report.cell_words import factor_name
+from factorloom.report.cell_words import factor_name, factor_words
 from factorloom.report.page import WIDTH, Page
 from factorloom.report.style import GREY, INK, axes_or_new, colour, count, label, shorten
 
@@ -109,7 +109,7 @@ def comparison_findings(model: FISHFactor, found: Comparison) -> list[str]:
     ]
     for gene, shifts in _shifts(called).dropna().head(GENES_NAMED).iterrows():
         source, target = (
-            f"{factor.replace('_', ' ')} ({model.factors_.loc[factor, 'pattern']})"
+            f"{factor.replace('_', ' ')} ({factor_words(model, factor)})"
             for factor in (shifts.idxmin(), shifts.idxmax())
         )
         group, reference = (shorten(name, 30) for name in called.loc[gene, ["group", "reference"]])

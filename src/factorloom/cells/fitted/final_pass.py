@@ -15,7 +15,7 @@ from factorloom.cells.fitted.anatomy import describe_factors, example_molecules,
 from factorloom.cells.fitted.cells import MOST_HELD, FittedBlock, FittedCells, Rows
 from factorloom.cells.fitted.spillover import measure_spillover, spillover_notes
 from factorloom.cells.geometry.blocks import Block, Imaging, prepare_block
-from factorloom.cells.geometry.hulls import CellPoints
+from factorloom.cells.geometry.hulls import SHAPE_MEASURES, CellPoints
 from factorloom.cells.model.fit import final_weights, weight_sd
 from factorloom.cells.model.laplace import CellPosterior, WeightStats, fit_cells, loo_step
 from factorloom.cells.model.prior import GlobalParams
@@ -150,6 +150,7 @@ def _fit_block(
         "fit": loo.log_density / block.counts,
         "x": x,
         "y": y,
+        **dict(zip(SHAPE_MEASURES, block.measures.T, strict=True)),
     }
     totals = Totals(
         weight_stats=loo.stats,

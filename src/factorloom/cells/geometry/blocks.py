@@ -20,7 +20,7 @@ from factorloom.cells.geometry.extent import (
     enclose,
     hull_gap,
 )
-from factorloom.cells.geometry.hulls import CellPoints, carve_bays, convex_hulls
+from factorloom.cells.geometry.hulls import CellPoints, carve_bays, convex_hulls, shape_measures
 from factorloom.cells.kernels import (
     DEPTH_STEPS,
     GENE_SHIFT,
@@ -85,6 +85,7 @@ class Block:
     stretch: Floats  # (cells, 2): the log of the cell's size over the box's width and length
     place: Floats  # (cells, nodes), in the table of mean profiles
     extents: Extents
+    measures: Floats  # (cells, SHAPE_MEASURES)
     n_strays: int
     n_repeats: int
     n_misplaced: int  # outlines that miss most of their cell's molecules, and were not used
@@ -145,6 +146,9 @@ def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
     _, rows, columns = extents.distance.shape
     shape = (1 if points.z is None else DEPTH_NODES, rows, columns)
     quadrature, fill = extents.quadrature(shape[0])
+    nuclei, nucleus_gap = _nuclei(points)
+    edges = outlines.where(extents.outlined, hulls)
+    gap = hull_gap(hulls, points.counts) * ~extents.outlined
     return Block(
         cells=points.cells,
         samples=points.samples,
@@ -154,8 +158,9 @@ def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
         quadrature=quadrature,
         fill=fill,
         stretch=boxes.stretch(fill),
-        place=np.tile(_places(points, extents, shape), shape[0]),
+        place=np.tile(_places(nuclei, nucleus_gap, extents, shape), shape[0]),
         extents=extents,
+        measures=shape_measures(edges, gap, extents.outlined, nuclei, nucleus_gap),
         n_strays=n_strays,
         n_repeats=len(points.x) - int(counts.sum()),
         n_misplaced=int(misplaced.sum()),
@@ -228,17 +233,23 @@ def _depths(points: CellPoints, imaging: Imaging) -> tuple[Floats, Floats, NDArr
     return low - pad, span + 2 * pad, planes.astype(np.int64)
 
 
-def _places(points: CellPoints, extents: Extents, shape: Shape) -> Floats:
-    """The nodes' places in the mean profiles. A nucleus is its outline, or its molecules' hull."""
+def _nuclei(points: CellPoints) -> tuple[Polygons, Floats]:
+    """Each nucleus's outline or else its molecules' hull, and how far past that it reaches."""
     n_cells = len(points.cells)
     nuclei, gap = from_shapes(points.nuclei), np.zeros(n_cells)
     if points.in_nucleus is not None and not nuclei.sizes.all():
         flagged = points.of_rows(points.in_nucleus == 1)
         hulls = convex_hulls(flagged.x, flagged.y, flagged.starts)
         from_flags = (nuclei.sizes == 0) & (flagged.counts >= _LEAST_NUCLEAR_MOLECULES)
-        gap = from_flags * hull_gap(hulls, flagged.counts) / extents.boxes.size
+        gap = from_flags * hull_gap(hulls, flagged.counts)
         nuclei = hulls.where(from_flags, nuclei)
-    to_nucleus = distance_grids(nuclei, extents.boxes, shape) + gap[:, None, None]
+    return nuclei, gap
+
+
+def _places(nuclei: Polygons, gap: Floats, extents: Extents, shape: Shape) -> Floats:
+    """The nodes' places in the mean profiles."""
+    boxes = extents.boxes
+    to_nucleus = distance_grids(nuclei, boxes, shape) + (gap / boxes.size)[:, None, None]
     place = extent.places(extents.distance.astype(np.float32), to_nucleus)
     return place.astype(np.float16).astype(np.float32)
 
