@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from factorloom.cells.differential.states import CellVariation
 from factorloom.cells.estimator import FISHFactor
 from factorloom.codes import encode_labels
 from factorloom.errors import InputError, name_some
-from factorloom.io.molecules.reader import read_molecules
+from factorloom.io.molecules.reader import MoleculesLike, read_molecules
 from factorloom.io.molecules.spatialdata import choose_points, choose_shapes
 from factorloom.studies.estimator import FactorRegression
 from factorloom.studies.storage import read_for_model
@@ -27,6 +28,7 @@ def annotate_cells(
     adata: "AnnData",
     model: FISHFactor | Spillover,
     *,
+    molecules: MoleculesLike | None = None,
     cell: str | None = None,
     key_added: str = "factorloom",
     copy: bool = False,
@@ -36,17 +38,27 @@ def annotate_cells(
     With the default key:
 
     - `obsm["X_factorloom"]`: cells x factors, each factor's share of the cell's molecules
+    - `obs["factorloom_factor_1"]`, ...: the same shares, which mostly follow expression
     - `varm["factorloom_weights"]`, `varm["factorloom_weights_sd"]`: genes x factors
     - `uns["factorloom"]`: `factors`, whose rows name those columns; `profiles` and `params`
     - in tissue, `obs["factorloom_type"]` and `obs["factorloom_foreign_share"]`
 
-    A `Spillover` files those two, and the cleaned counts as `layers["factorloom_counts"]`.
-    Cells and genes that the model lacks are NaN, or in the counts 0.
+    Given the `molecules`, also the results of `FISHFactor.cell_variation`:
+
+    - `layers["factorloom_factor_1"]`, `layers["factorloom_factor_1_sd"]`, ...: each gene's weights
+      in each cell. They are sparse, and hold a value where `layers["factorloom_molecules"]` does
+    - `var["factorloom_variation"]` between cells, with its `_p_value` and `_q_value`
+    - `obsm["X_factorloom_localisation"]`: an embedding of the cells by where their genes lie
+
+    A `Spillover` files the type, the foreign share, and the cleaned counts as
+    `layers["factorloom_counts"]`. Cells and genes that the model lacks are NaN, or in layers 0.
 
     Parameters
     ----------
     adata : AnnData, cells x genes
     model : a fitted FISHFactor or Spillover.
+    molecules : DataFrame, or whatever `read_molecules` takes, optional
+        Those of the fit. To give outlines too, use `read_molecules(molecules, outlines=...)`.
     cell : str, optional
         The column of `obs` that holds the cells' names. By default it is the instance key of a
         SpatialData table, or else `obs_names`.
@@ -74,6 +86,12 @@ def annotate_cells(
         )
     known = model.genes_ if isinstance(model, Spillover) else model.weights_.index
     genes = _rows(known, adata.var_names.to_series(), "gene", "Rename var_names.")
+    variation = None
+    if molecules is not None:
+        if isinstance(model, Spillover):
+            raise InputError("A Spillover has no scores of genes in cells. Leave out molecules=.")
+        variation = model.cell_variation(molecules)
+        _rows(variation.embedding.index, names, "cell", "Give the molecules of the fit.")
     adata = adata.copy() if copy else adata
     if model.types_ is not None:
         for name in ("type", "foreign_share"):
@@ -86,7 +104,11 @@ def annotate_cells(
             rows @ model.count_matrix_ @ columns.T
         )
         return adata
-    adata.obsm[f"X_{key_added}"] = _take(model.cells_[model.weights_.columns], cells)
+    _remove_earlier(adata, key_added)
+    shares = _take(model.cells_[model.weights_.columns], cells)
+    adata.obsm[f"X_{key_added}"] = shares
+    for factor, values in zip(model.weights_.columns, shares.T, strict=True):
+        adata.obs[f"{key_added}_{factor}"] = values
     adata.varm[f"{key_added}_weights"] = _take(model.weights_, genes)
     adata.varm[f"{key_added}_weights_sd"] = _take(model.weights_sd_, genes)
     profiles = model.profiles_.reset_index()
@@ -95,10 +117,44 @@ def annotate_cells(
         "profiles": _storable(profiles.set_axis(profiles.index.astype(str))),
         "params": {"dimensions": model.dimensions, "smoothness": model.smoothness},
     }
+    if variation is not None:
+        _file_variation(adata, variation, _find(variation.embedding.index, names), genes, key_added)
     return adata
 
 
-def cells_to_anndata(model: FISHFactor, *, key_added: str = "factorloom") -> "AnnData":
+def _remove_earlier(adata: "AnnData", key: str) -> None:
+    """What an earlier fit filed, and this one may not replace, must not pass for this one's."""
+    name = re.escape(key)
+    ours = rf"{name}_(factor_\d+(_sd)?|molecules|variation(_[pq]_value)?)|X_{name}_localisation"
+    for place in (adata.obs, adata.var, adata.layers, adata.obsm):
+        for earlier in [each for each in place.keys() if re.fullmatch(ours, str(each))]:  # noqa: SIM118
+            del place[earlier]
+
+
+def _file_variation(
+    adata: "AnnData", variation: CellVariation, cells: np.ndarray, genes: np.ndarray, key: str
+) -> None:
+    """`cells` and `genes` are the AnnData's, as rows of the embedding and of the table of genes."""
+    scores, shape = variation.scores, (len(variation.embedding), len(variation.genes))
+    pairs = scores["cell"].cat.codes.to_numpy(), scores["gene"].cat.codes.to_numpy()
+    # Each entry holds its row of the scores, plus 1, so that a score of 0 keeps its entry.
+    numbers = sparse.csr_array((np.arange(len(scores)) + 1, pairs), shape)
+    numbers = _picking(cells, shape[0]) @ numbers @ _picking(genes, shape[1]).T
+    numbers.sort_indices()
+    for name in scores.columns.drop(["cell", "gene"]):
+        values = scores[name].to_numpy()[numbers.data - 1]
+        layer = sparse.csr_matrix((values, numbers.indices, numbers.indptr), adata.shape, copy=True)
+        adata.layers[f"{key}_{name}"] = layer
+    by_gene = _take(variation.genes[["variation", "p_value", "q_value"]], genes)
+    for suffix, values in zip(("", "_p_value", "_q_value"), by_gene.T, strict=True):
+        adata.var[f"{key}_variation{suffix}"] = values
+    adata.obsm[f"X_{key}_localisation"] = _take(variation.embedding, cells)
+    adata.uns[key]["n_components"] = variation.n_components
+
+
+def cells_to_anndata(
+    model: FISHFactor, *, molecules: MoleculesLike | None = None, key_added: str = "factorloom"
+) -> "AnnData":
     """A new AnnData without counts, filled by `annotate_cells`.
 
     `obs` and `var` are the model's tables of cells and genes, and `obsm["spatial"]` the centres.
@@ -106,7 +162,7 @@ def cells_to_anndata(model: FISHFactor, *, key_added: str = "factorloom") -> "An
     Parameters
     ----------
     model : a fitted FISHFactor.
-    key_added : as in `annotate_cells`.
+    molecules, key_added : as in `annotate_cells`.
 
     Examples
     --------
@@ -118,7 +174,7 @@ def cells_to_anndata(model: FISHFactor, *, key_added: str = "factorloom") -> "An
 
     adata = AnnData(obs=_storable(model.cells_), var=_storable(model.genes_))
     adata.obsm["spatial"] = model.cells_[["x", "y"]].to_numpy()
-    return annotate_cells(adata, model, key_added=key_added)
+    return annotate_cells(adata, model, molecules=molecules, key_added=key_added)
 
 
 def annotate_spatialdata(
