@@ -31,7 +31,7 @@ def real_cells(name):
     return pd.read_parquet(public_data() / "cells" / "tidy" / f"{name}.parquet")
 
 
-def simulate(seed, size, shares=(), by=0.5, rho=0.0, types=False, gradient=False, equal=False):
+def simulate(seed, size, shares=(), by=0.5, rho=0.0, types=False, gradient=False):
     """Molecules of 100 genes, each cell's state, and its weights (cells, genes, factors).
 
     Each of `shares` of the cells moves ten genes of its own `by` that part of the way to another
@@ -39,24 +39,25 @@ def simulate(seed, size, shares=(), by=0.5, rho=0.0, types=False, gradient=False
     """
     random, (n_cells, molecules) = np.random.default_rng(seed), size
     shared, amounts = draw_weights(100, 3, random), random.lognormal(size=100)
-    if equal:
-        amounts = np.ones(100)
-    state = np.searchsorted(
-        np.cumsum([1 - sum(shares), *shares]), (np.arange(n_cells) + 0.5) / n_cells
-    )
+    # Cells are drawn in 20 like groups, which is quicker, unless each has weights of its own.
+    n_groups = n_cells if rho or gradient else 20
+    ends = np.cumsum([1 - sum(shares), *shares])
+    state = np.searchsorted(ends, (np.arange(n_groups) + 0.5) / n_groups)
     moves = [move_genes(shared, slice(10 * k, 10 * k + 10), random, by) for k in range(len(shares))]
     weights = np.array([shared, *moves])[state]
     if gradient:
-        weights = shared + random.random((n_cells, 1, 1)) * (moves[0] - shared)
+        weights = shared + random.random((n_groups, 1, 1)) * (moves[0] - shared)
     if rho:
         weights = random.gamma(weights * (1 / rho - 1)) + 1e-12
         weights /= weights.sum(axis=2, keepdims=True)
     other = amounts * random.lognormal(size=100) if types else amounts
-    abundance = np.where(random.random((n_cells, 1)) < 0.3, other, amounts)
-    table = simulate_samples(weights, abundance, 1, molecules=molecules, random_state=seed)
+    abundance = np.where(np.arange(n_groups)[:, None] < 0.3 * n_groups, other, amounts)
+    each = n_cells // n_groups
+    table = simulate_samples(weights, abundance, each, molecules=molecules, random_state=seed)
     # The cells are set apart, as in a culture.
     table["x"] += 100 * table["cell"]
-    return table.drop(columns="sample"), pd.Series(state, np.arange(n_cells).astype(str)), weights
+    truth = pd.Series(state.repeat(each), np.arange(n_cells).astype(str))
+    return table.drop(columns="sample"), truth, weights.repeat(each, axis=0)
 
 
 def agreement(found, truth):
@@ -65,13 +66,13 @@ def agreement(found, truth):
 
 def scores(seeds):
     for name, size in SIZES.items():
-        for rho in (0, 0.05, 0.2):
+        for rho in (0, 0.1):
             rows = [score_errors(*simulate(seed, size, rho=rho)) for seed in seeds]
             print(f"{name}, rho {rho}:", pd.DataFrame(rows).mean().round(3).to_dict())
 
 
-def score_errors(molecules, _, weights, model=None):
-    model = model or fl.FISHFactor(3).fit(molecules)
+def score_errors(molecules, _, weights):
+    model = fl.FISHFactor(3).fit(molecules)
     found, factors = model.cell_variation(molecules), model.weights_.columns
     table = found.scores
     order = linear_sum_assignment(-np.corrcoef(model.weights_.T, weights.mean(axis=0).T)[:3, 3:])[1]
@@ -117,7 +118,7 @@ def level(seeds):
 
 def under(p_values):
     p_values = pd.concat(p_values)
-    return f"{(p_values < 0.05).mean():.1%} of p under 0.05, {(p_values < 1e-3).mean():.2%} under 0.001"
+    return ", ".join(f"{(p_values < level).mean():.2%} under {level}" for level in (0.05, 0.001))
 
 
 def run_cases(cases, seeds):
@@ -146,7 +147,7 @@ def states(seeds):
 
 
 def limits(seeds):
-    sizes = (20, 2000), (200, 1000), (200, 500), (500, 300)
+    sizes = (20, 2000), (200, 500), (400, 250)
     run_cases(
         [(f"30% move by {by}", s, {"shares": [0.3], "by": by}) for by in (0.5, 1) for s in sizes],
         seeds,
@@ -210,7 +211,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (scores, level, states, limits, planted, embedding)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
     for part in arguments.parts:
         parts[part](range(arguments.seeds))

@@ -28,7 +28,7 @@ def annotate_cells(
     adata: "AnnData",
     model: FISHFactor | Spillover,
     *,
-    molecules: MoleculesLike | None = None,
+    molecules: "MoleculesLike | None" = None,
     cell: str | None = None,
     key_added: str = "factorloom",
     copy: bool = False,
@@ -153,7 +153,7 @@ def _file_variation(
 
 
 def cells_to_anndata(
-    model: FISHFactor, *, molecules: MoleculesLike | None = None, key_added: str = "factorloom"
+    model: FISHFactor, *, molecules: "MoleculesLike | None" = None, key_added: str = "factorloom"
 ) -> "AnnData":
     """A new AnnData without counts, filled by `annotate_cells`.
 

@@ -40,6 +40,39 @@ def test_a_new_anndata_survives_h5ad(model, tmp_path):
     np.testing.assert_allclose(back.varm["factorloom_weights"], model.weights_)
 
 
+@pytest.mark.parametrize("kind", ["h5ad", "zarr"])
+def test_scores_are_matched_by_label_and_survive_writing(data, model, tmp_path, kind):
+    molecules = data.molecules.query("cell != 'cell_2'")
+    obs = pd.DataFrame(index=["cell_3", "other", "cell_2", "cell_1"])
+    var = pd.DataFrame(index=["gene_09", "blank", "gene_07"])
+    adata = fl.annotate_cells(
+        anndata.AnnData(np.ones((4, 3)), obs, var), model, molecules=molecules
+    )
+    getattr(adata, f"write_{kind}")(tmp_path / f"a.{kind}")
+    back = getattr(anndata, f"read_{kind}")(tmp_path / f"a.{kind}")
+
+    found = model.cell_variation(molecules)
+    scores = found.scores.astype({"cell": str, "gene": str}).set_index(["cell", "gene"])
+    for name, values in scores.items():
+        expected = values.unstack().reindex(obs.index, columns=var.index).fillna(0)
+        np.testing.assert_allclose(back.layers[f"factorloom_{name}"].toarray(), expected)
+    embedding = found.embedding.reindex(obs.index)
+    np.testing.assert_allclose(back.obsm["X_factorloom_localisation"], embedding)
+    variation = found.genes["variation"].reindex(var.index)
+    np.testing.assert_allclose(back.var["factorloom_variation"], variation)
+    shares = model.cells_["factor_3"].reindex(obs.index)
+    np.testing.assert_allclose(back.obs["factorloom_factor_3"], shares)
+
+
+def test_an_earlier_fit_leaves_nothing_behind(data, model):
+    adata = fl.cells_to_anndata(model, molecules=data.molecules)
+    assert "factorloom_factor_3_sd" in adata.layers
+    fl.annotate_cells(adata, fl.FISHFactor(2).fit(data.molecules))
+    keys = [*adata.obs, *adata.var, *adata.layers, *adata.obsm]
+    ours = {key for key in keys if "factorloom" in str(key)}
+    assert ours == {"factorloom_factor_1", "factorloom_factor_2", "X_factorloom"}
+
+
 def test_spatialdata_keeps_the_table_and_the_points_columns(data, tmp_path):
     spatialdata = pytest.importorskip("spatialdata")
     from geopandas import GeoDataFrame

@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import ndtr, softmax
+from scipy.special import chdtrc, softmax
 
 from factorloom.cells.arrays import Floats, Integers
 from factorloom.cells.differential.shifts import contrasts, nearest_blend
@@ -101,59 +101,73 @@ def measure_pairs(block: Block, params: GlobalParams) -> Pairs:
     centred = ratios - block.filled[..., None] * (ratios.sum(axis=1, keepdims=True) / counts)
     covariances = centred.swapaxes(1, 2) @ centred / counts
     variances, axes = np.linalg.eigh(basis @ covariances @ basis.T)
-    spread = np.sqrt(np.maximum(variances, 1e-8))
-    whitened = centred @ (basis.T @ axes / spread[:, None])
+    spread = np.sqrt(np.maximum(variances, 1e-8))[:, None]
+    whitened = centred @ (basis.T @ axes / spread)
 
-    # A cell's keys are sorted by gene, so each pair is one run. Arrays are (cells, pairs, ...).
-    cell, slot = np.nonzero(block.filled)
-    gene = genes_of(block.keys)[cell, slot].astype(np.int64)
-    starts = np.flatnonzero(np.diff(cell * len(params.weights) + gene, prepend=-1))
-    molecules = np.diff(starts, append=len(cell))
-    values = whitened[cell, slot]
-    means = np.add.reduceat(values, starts) / molecules[:, None]
-    values -= np.repeat(means, molecules, axis=0)
-    within = np.add.reduceat(values[:, :, None] * values[:, None], starts)
-    within /= np.maximum(molecules - 1, 1)[:, None, None]
-    cell, gene = cell[starts], gene[starts]
+    cell, gene, molecules, means, within = _pair_moments(block, whitened)
     lengths = np.bincount(cell, minlength=n_cells)
     present = np.arange(lengths.max()) < lengths[:, None]
 
     def padded(values: Floats) -> Floats:
+        """(pairs, ...) as (cells, their pairs, ...)"""
         table = np.zeros((*present.shape, *values.shape[1:]))
         table[present] = values
         return table
 
-    # Eq. 2: a gene's u has mean R (w - m), and covariance V = sum_k w_k E_k[u u'] - mean mean'.
+    # Eq. 2: a gene's u has mean R (w - m) and covariance V. Along the cell's axes R is `spread`.
     weights = padded(params.weights[gene])
-    inwards = (1 - INWARDS) * weights + INWARDS * mixture
-    mass = np.maximum(inwards @ ratios.sum(axis=1)[..., None], 1e-9)
-    first = ratios.swapaxes(1, 2) @ whitened
-    second = np.einsum("cnk,cni,cnj->ckij", ratios, whitened, whitened, optimize=True)
-    mean = (inwards @ first / mass)[present]
-    noise = np.einsum("cpk,ckij->cpij", inwards / mass, second, optimize=True)[present]
-    identity = np.eye(n_factors - 1)
-    noise += 1e-6 * identity - mean[:, :, None] * mean[:, None]
-
-    # Along the cell's axes R is diagonal, so the shifts are the mean u over `spread`, less w - m.
+    noise = _model_covariances(ratios, whitened, (1 - INWARDS) * weights + INWARDS * mixture)
+    noise = noise[present]
     places = (weights - mixture) @ basis.T
-    shifts = padded(means) / spread[:, None] - places @ axes
-    precision = padded(molecules[:, None] / np.einsum("pii->pi", noise)) * spread[:, None] ** 2
-    shifts, unsure = without_mixing(shifts, precision, places)
+    precision = padded(molecules[:, None] / np.einsum("pii->pi", noise)) * spread**2
+    shifts, unsure = without_mixing(padded(means) / spread - places @ axes, precision, places)
+    of_map = np.eye(n_factors - 1) * (unsure * spread**2)[present][:, None]
 
-    # Eq. 3: information = R' (V / n + the map's error)^-1 R
-    of_map = identity * (unsure * spread[:, None] ** 2)[present][:, None]
-    response = (axes * spread[:, None])[cell]
-    weighted = response @ np.linalg.inv(noise / molecules[:, None, None] + of_map)
+    # V errs on the large side, and so does the map's variance. A cell's molecules show how far.
+    freedom = (molecules - 1.0)[:, None]
+    shown = padded(freedom * np.einsum("pii->pi", within)).sum(axis=1)
+    modelled = padded(freedom * np.einsum("pii->pi", noise)).sum(axis=1)
+    dispersion = ((shown + 1) / (modelled + 1))[cell, None]
+
+    # Eq. 3: information = R' (V / n + the map's variance)^-1 R
+    response, sizes = (axes * spread)[cell], molecules[:, None, None]
+    weighted = response @ np.linalg.inv(noise / sizes + of_map)
     return Pairs(
         block.cells,
         covariances,
         lengths,
         gene,
         molecules,
-        score=times(weighted, (shifts * spread[:, None])[present]),
+        score=times(weighted, (shifts * spread)[present]),
         information=weighted @ response.swapaxes(1, 2),
-        scatter=weighted @ (within / molecules[:, None, None] + of_map) @ weighted.swapaxes(1, 2),
+        scatter=weighted @ (within / sizes + dispersion * of_map) @ weighted.swapaxes(1, 2),
     )
+
+
+def _pair_moments(
+    block: Block, values: Floats
+) -> tuple[Integers, Integers, Integers, Floats, Floats]:
+    """Each pair's cell, gene and molecules, and the mean and covariance of the slots' values."""
+    cell, slot = np.nonzero(block.filled)
+    gene, values = genes_of(block.keys)[cell, slot].astype(np.int64), values[cell, slot]
+    # A cell's keys are sorted by gene, so each pair is one run.
+    starts = np.flatnonzero(np.diff(cell, prepend=-1) | np.diff(gene, prepend=-1))
+    molecules = np.diff(starts, append=len(cell))
+    means = np.add.reduceat(values, starts) / molecules[:, None]
+    values -= np.repeat(means, molecules, axis=0)
+    squares = np.add.reduceat(values[:, :, None] * values[:, None], starts)
+    covariances = squares / np.maximum(molecules - 1, 1)[:, None, None]
+    return cell[starts], gene[starts], molecules, means, covariances
+
+
+def _model_covariances(ratios: Floats, whitened: Floats, weights: Floats) -> Floats:
+    """Eq. 2: V for each of a cell's `weights`: the covariance of its u, weighted by w . t."""
+    weights = weights / np.maximum(weights @ ratios.sum(axis=1)[..., None], 1e-9)
+    means = weights @ (ratios.swapaxes(1, 2) @ whitened)
+    squares = np.einsum("cnk,cni,cnj->ckij", ratios, whitened, whitened, optimize=True)
+    squares = np.einsum("cpk,ckij->cpij", weights, squares, optimize=True)
+    # The small addition is for a cell whose factors coincide.
+    return squares - means[..., None] * means[:, :, None] + 1e-6 * np.eye(whitened.shape[2])
 
 
 def without_mixing(shifts: Floats, precision: Floats, places: Floats) -> tuple[Floats, Floats]:
@@ -351,11 +365,19 @@ def _posterior_rho(pairs: Pairs, values: Floats, excess: Floats, n_genes: int) -
 
 def _test_rho(pairs: Pairs, values: Floats, excess: Floats, n_genes: int) -> Floats:
     """The score test of rho = 0, with the larger of the model's variance and the cells' own."""
+
+    def total(terms: Floats) -> Floats:
+        return np.bincount(pairs.gene, terms, n_genes)
+
     paired = 1 - 1 / pairs.molecules[:, None]
     # No cell counts for much more than one that knows its weights to `OWN_SD`.
     damping = 1 / (1 + OWN_SD**2 * values) ** 2
     terms = (paired * damping * excess).sum(axis=1)
-    by_model = np.bincount(pairs.gene, 2 * (paired * (damping * values) ** 2).sum(axis=1), n_genes)
-    variance = np.maximum(by_model, np.bincount(pairs.gene, terms**2, n_genes))
-    total = np.bincount(pairs.gene, terms, n_genes)
-    return ndtr(-total / np.sqrt(np.where(variance > 0, variance, np.nan)))
+    slopes = (paired * damping * values**2).sum(axis=1)
+    residuals = terms - slopes * (total(terms) / np.maximum(total(slopes), 1e-300))[pairs.gene]
+    by_model = total(2 * (paired * (damping * values) ** 2).sum(axis=1))
+    by_model = np.where(by_model > 0, by_model, np.nan)
+    statistic = total(terms) / np.sqrt(np.maximum(by_model, total(residuals**2)))
+    # A sum over few cells is skewed, like a chi-square with Satterthwaite's degrees of freedom.
+    freedom = 2 * total((paired * damping * values).sum(axis=1)) ** 2 / by_model
+    return chdtrc(freedom, np.maximum(freedom + statistic * np.sqrt(2 * freedom), 0))
