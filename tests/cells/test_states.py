@@ -94,6 +94,23 @@ def test_a_factor_that_follows_the_moving_genes_hides_no_state():
     assert (found.genes["shift"].iloc[:10] > 0.6).all()
 
 
+def test_a_pattern_that_some_cells_lack_makes_a_state_unless_its_genes_are_silent():
+    even, gathered = np.tile([1.0, 0], (2, 30, 1))
+    gathered[:10] = 0.3, 0.7
+    options = {"n_cells": 8, "molecules": 1000, "patterns": ("uniform", "nucleus")}
+    molecules = simulate_samples([even, even, gathered], np.ones((3, 30)), **options)
+    molecules["x"] += 1000 * molecules.pop("sample")
+    model = fl.FISHFactor(2).fit(molecules)
+    found = model.cell_states(molecules)
+    assert adjusted_rand_score(found.states.index.astype(int) >= 16, found.states) == 1
+    assert np.flatnonzero(found.genes["shift"] > 0.5).tolist() == list(range(10))
+
+    silent = np.where(np.arange(30) < 10, 0.02, 1)
+    molecules = simulate_samples([gathered] * 2, [silent, np.ones(30)], **options)
+    molecules["x"] += 1000 * molecules.pop("sample")
+    assert model.find_states(molecules).nunique() == 1
+
+
 def test_variation_or_expression_alone_makes_one_state(varying):
     molecules, model, _ = varying
     assert model.find_states(molecules).nunique() == 1
@@ -101,16 +118,9 @@ def test_variation_or_expression_alone_makes_one_state(varying):
     types = simulate([WEIGHTS] * 2, [AMOUNTS, other], n_cells=20)
     model = fl.FISHFactor(3).fit(types)
     assert model.find_states(types).nunique() == 1
-    second = model.cells_.index.astype(int) >= 20
-    assert (
-        model.cells_[model.weights_.columns]
-        .corrwith(pd.Series(second, model.cells_.index))
-        .abs()
-        .max()
-        > 0.9
-    )
-    embedding = model.cell_variation(types).embedding
-    assert np.abs(np.corrcoef(embedding.T, second)[-1, :-1]).max() < 0.5
+    second = pd.Series(model.cells_.index.astype(int) >= 20, model.cells_.index)
+    assert model.cells_[model.weights_.columns].corrwith(second).abs().max() > 0.9
+    assert model.cell_variation(types).embedding.corrwith(second).abs().max() < 0.5
 
 
 def test_shuffled_genes_with_repeats_do_not_vary(two_states):

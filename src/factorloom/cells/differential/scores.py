@@ -15,7 +15,7 @@ import pandas as pd
 from scipy import sparse
 from scipy.special import chdtrc, softmax
 
-from factorloom.cells.arrays import Floats, Integers
+from factorloom.cells.arrays import Flags, Floats, Integers
 from factorloom.cells.differential.shifts import contrasts, nearest_blend
 from factorloom.cells.geometry.blocks import Block, Imaging, prepare_block
 from factorloom.cells.geometry.hulls import CellPoints
@@ -41,6 +41,12 @@ VARIATIONS, PRIOR_STEPS = np.append(0, np.geomspace(0.002, 0.8, 18)), 50
 # A factor is a mere blend if the cells' own blends leave under this share of what one common blend
 # leaves of it. So many cells are checked.
 BLEND_REMAINDER, BLEND_CELLS = 0.5, 200
+# Cells lack a pattern if it has under this share of its strength in the others, although they have
+# at least this share of the molecules that show it, which would give it this chi-square.
+FAINT, ENOUGH_MOLECULES, ENOUGH_EVIDENCE = 0.15, 0.5, 25
+# Distinct groups have this many cells, and lie this many standard deviations apart, plus a margin
+# over the root of the number of cells. The halves of an even gradient lie sqrt(12) apart.
+FEWEST_CELLS, LEAST_APART, APART_MARGIN = 3, 4, 10
 
 Result = TypeVar("Result")
 
@@ -194,24 +200,98 @@ def without_mixing(shifts: Floats, precision: Floats, places: Floats) -> tuple[F
     return residuals.swapaxes(1, 2), variance.swapaxes(1, 2)
 
 
-def find_blend(covariances: Floats) -> tuple[int, Floats] | None:
+def least_apart(n_cells: float) -> float:
+    return LEAST_APART + APART_MARGIN / np.sqrt(n_cells)
+
+
+def _blend(covariance: Floats, factor: int) -> tuple[Floats, float]:
+    """The blend of the other factors that is most like this one, and their difference's variance."""
+    return nearest_blend(covariance, factor, np.delete(np.arange(len(covariance)), factor))
+
+
+def _checked_cells(pairs: Pairs) -> slice:
+    return slice(None, None, -(-len(pairs.cells) // BLEND_CELLS))
+
+
+def find_blend(pairs: Pairs) -> tuple[int, Floats] | None:
     """A factor that each cell makes from the others in its own way, and its mean blend of them.
 
     Genes that move together can earn such a factor. It follows them, and so hides their move.
     """
-    every = np.arange(covariances.shape[1])
-    if len(every) < 3:
+    covariances = pairs.covariances[_checked_cells(pairs)]
+    if covariances.shape[1] < 3:
         return None
-    covariances = covariances[:: -(-len(covariances) // BLEND_CELLS)]
     remainders, blends = [], []
-    for factor in every.tolist():
-        others = every[every != factor]
-        own = np.mean([nearest_blend(each, factor, others)[1] for each in covariances])
-        blend, common = nearest_blend(covariances.mean(axis=0), factor, others)
+    for factor in range(covariances.shape[1]):
+        own = np.mean([_blend(each, factor)[1] for each in covariances])
+        blend, common = _blend(covariances.mean(axis=0), factor)
         remainders.append(own / max(common, 1e-12))
         blends.append(blend)
     factor = int(np.argmin(remainders))
     return (factor, blends[factor]) if remainders[factor] < BLEND_REMAINDER else None
+
+
+@dataclass(frozen=True)
+class Absence:
+    """A pattern that some cells lack. Its factor copies others there, and its genes stay on it."""
+
+    factor: int
+    weights: Floats  # (genes,): on that factor
+    gap: Floats  # (factors,): the factor, less the blend that it copies
+    faint: float  # a cell lacks it if the variance of that difference is under this,
+    enough: float  # and its `leverage` is over this
+
+    @classmethod
+    def find(cls, pairs: Pairs, weights: Floats) -> "Absence | None":
+        few = _checked_cells(pairs)
+        covariances = pairs.covariances[few]
+        n_cells, n_factors, _ = covariances.shape
+        if n_factors == 1 or n_cells < 2 * FEWEST_CELLS:
+            return None
+        # Two factors that coincide are both faint. The pattern is that of the one with less weight.
+        for factor in weights.sum(axis=0).argsort().tolist():
+            logs = np.log([_blend(each, factor)[1] + 1e-8 for each in covariances])
+            splits = (logs <= cut for cut in np.sort(logs)[FEWEST_CELLS - 1 : -FEWEST_CELLS])
+            spreads = [(_pooled_sd(logs, low), low) for low in splits if not low.all()]
+            if not spreads:
+                continue
+            spread, lacking = min(spreads, key=lambda each: each[0])
+            low, high = logs[lacking].mean(), logs[~lacking].mean()
+            leverage = cls.leverage(pairs, weights[:, factor])[few]
+            enough = ENOUGH_EVIDENCE / np.exp(high)
+            usual = max(ENOUGH_MOLECULES * np.median(leverage[~lacking]), enough)
+            is_distinct = high - low > max(-np.log(FAINT), least_apart(n_cells) * spread)
+            if is_distinct and np.median(leverage[lacking]) >= usual:
+                gap = np.insert(-_blend(covariances[lacking].mean(axis=0), factor)[0], factor, 1)
+                return cls(factor, weights[:, factor], gap, np.exp((low + high) / 2), enough)
+        return None
+
+    @staticmethod
+    def leverage(pairs: Pairs, weights: Floats) -> Floats:
+        """Each cell's sum of (w - m)^2 over its molecules: how well they can show the pattern."""
+        powers = weights[:, None] ** np.arange(3)
+        count, total, squares = (pairs.matrix(pairs.molecules, len(weights)) @ powers).T
+        return squares - total**2 / count
+
+    def applied(self, pairs: Pairs) -> Pairs:
+        """In a cell that lacks the pattern, each molecule is seen to come from another factor."""
+        lacking = pairs.covariances @ self.gap @ self.gap < self.faint
+        lacking &= self.leverage(pairs, self.weights) > self.enough
+        # A share from n molecules has a variance of at most 1 / 4n.
+        precision = 4 * pairs.molecules * np.repeat(lacking, pairs.lengths)
+        along = contrasts(len(self.gap))[:, self.factor]
+        added = precision[:, None, None] * np.outer(along, along)
+        return replace(
+            pairs,
+            score=pairs.score - np.outer(precision * self.weights[pairs.gene], along),
+            information=pairs.information + added,
+            scatter=pairs.scatter + added,
+        )
+
+
+def _pooled_sd(values: Floats, group: Flags) -> float:
+    means = np.where(group, values[group].mean(), values[~group].mean())
+    return float(np.std(values - means))
 
 
 @dataclass(frozen=True)
@@ -222,6 +302,7 @@ class Measured:
     imaging: Imaging
     params: GlobalParams  # of the factors that are `kept`
     kept: Integers
+    absence: Absence | None
     sample: Pairs
     other_blocks: list[int]
 
@@ -234,30 +315,39 @@ class Measured:
         chosen = np.diff(np.round(np.arange(len(others) + 1) * SAMPLED_ENTRIES / entries)) > 0
         blocks = [*range(store.plan.n_learning), *others[chosen].tolist()]
         while True:
-            measure = partial(_apply, imaging, params, _itself)
+            measure = partial(_apply, imaging, params, None, _itself)
             parts = map_blocks(measure, store, blocks, "Measuring genes in cells")
             sample = Pairs.joined(list(chain.from_iterable(parts)))
-            found = find_blend(sample.covariances)
+            found = find_blend(sample)
             if found is None:
-                return cls(store, imaging, params, kept, sample, others[~chosen].tolist())
+                break
             factor, blend = found
             rest = np.delete(np.arange(len(kept)), factor)
             weights = params.weights[:, rest] + np.outer(params.weights[:, factor], blend)
             params, kept = replace(params.reordered(rest), weights=weights), kept[rest]
+        absence = Absence.find(sample, params.weights)
+        sample = absence.applied(sample) if absence else sample
+        return cls(store, imaging, params, kept, absence, sample, others[~chosen].tolist())
 
     def map(self, function: Callable[[Pairs], Result]) -> Iterator[Result]:
         """The function of the sample's pairs, and of each other block's."""
         yield function(self.sample)
-        measure = partial(_apply, self.imaging, self.params, function)
+        measure = partial(_apply, self.imaging, self.params, self.absence, function)
         for part in map_blocks(measure, self.store, self.other_blocks, "Scoring other cells"):
             yield from part
 
     def notes(self, factors: pd.Index) -> list[str]:
-        return self.store.notes + [
+        notes = self.store.notes + [
             f"In each cell {factor} is only a blend of the other factors, and not always the same. "
             "Its weights were shared out among those, so that it hides no move."
             for factor in factors.delete(self.kept)
         ]
+        if self.absence:
+            notes.append(
+                f"Some cells lack the pattern of {factors[self.kept[self.absence.factor]]}. Its "
+                "genes are taken to have moved to the other factors there."
+            )
+        return notes
 
 
 def _itself(pairs: Pairs) -> Pairs:
@@ -265,10 +355,17 @@ def _itself(pairs: Pairs) -> Pairs:
 
 
 def _apply(
-    imaging: Imaging, params: GlobalParams, function: Callable[[Pairs], Result], points: CellPoints
+    imaging: Imaging,
+    params: GlobalParams,
+    absence: Absence | None,
+    function: Callable[[Pairs], Result],
+    points: CellPoints,
 ) -> list[Result]:
     block = prepare_block(points, imaging)
-    return [] if block is None else [function(measure_pairs(block, params))]
+    if block is None:
+        return []
+    pairs = measure_pairs(block, params)
+    return [function(absence.applied(pairs) if absence else pairs)]
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,11 @@ from sklearn.utils.extmath import randomized_svd
 
 from factorloom.cells.arrays import Floats, Integers
 from factorloom.cells.differential.scores import (
+    FEWEST_CELLS,
     Measured,
     Pairs,
     Variation,
+    least_apart,
     on_simplex,
     times,
     without_mixing,
@@ -46,9 +48,6 @@ MIXTURE_CELLS, MIXTURE_TOLERANCE, MOST_MIXTURE_STEPS = 3000, 2e-4, 100
 MOST_STATES = 10
 # A share of the cells may belong to no state. They have this many times the variance of all.
 OUTLIERS, OUTLIER_VARIANCE = 0.02, 4
-# States lie this many standard deviations apart. The halves of an even gradient lie sqrt(12) apart.
-LEAST_APART = 4
-FEWEST_CELLS = 3
 # A state's weights are known no better than this, since its factors are fitted to its own cells.
 STATE_SD = 0.02
 
@@ -263,7 +262,8 @@ class Mixture:
 
     def is_distinct(self) -> bool:
         distances = pdist(self.means, "mahalanobis", VI=np.linalg.inv(self.covariance))
-        return bool(distances.min() >= LEAST_APART and self.sizes.min().round() >= FEWEST_CELLS)
+        is_apart = distances.min() >= least_apart(self.sizes.sum())
+        return bool(is_apart and self.sizes.min().round() >= FEWEST_CELLS)
 
 
 def choose_mixture(positions: Positions, n_states: int | Literal["auto"]) -> Mixture:
@@ -327,7 +327,9 @@ def find_states(
     probabilities = _by_cell(store, rows, belonging, names)
     labels = pd.Categorical.from_codes(probabilities.to_numpy().argmax(axis=1), names.rename(None))
 
-    shares, p_values = _state_weights(sample, belonging[: len(sample.cells)], variation, components)
+    shares, p_values = _state_weights(
+        measured, belonging[: len(sample.cells)], variation, components
+    )
     weights = shares @ np.eye(len(factors))[measured.kept]
     genes = {"differs": benjamini_hochberg(p_values) < 0.05, "shift": np.ptp(weights, 0).max(1)}
     index = pd.MultiIndex.from_product([names, store.genes])
@@ -341,7 +343,7 @@ def find_states(
 
 
 def _state_weights(
-    pairs: Pairs, belonging: Floats, variation: Variation, components: Components
+    measured: Measured, belonging: Floats, variation: Variation, components: Components
 ) -> tuple[Floats, Floats]:
     """The weights (states, genes, factors), and each gene's p-value for equal weights in all."""
     (n_genes, size), n_states = variation.offsets.shape, belonging.shape[1]
@@ -349,12 +351,16 @@ def _state_weights(
     weights = variation.weights + variation.offsets @ basis
     if n_states == 1:
         return on_simplex(weights)[None], np.ones(n_genes)
-    wide = pairs.about(variation.offsets).widened(components.covariance)
+    wide = measured.sample.about(variation.offsets).widened(components.covariance)
     score = (belonging.T @ wide.matrix(wide.score, n_genes)).reshape(n_states, n_genes, size)
     information = belonging.T @ wide.matrix(wide.information, n_genes)
     covariance = np.linalg.inv(information.reshape(*score.shape, size) + 1e-3 * np.eye(size))
     # Where genes have moved, the factors follow a little, and all other genes seem to shift back.
-    places = np.broadcast_to((weights - weights.mean(axis=0)) @ basis.T, score.shape)
+    # That map must not explain away a pattern that has gone, so it does not see its weights.
+    places = weights
+    if absence := measured.absence:
+        places = weights - np.outer(weights[:, absence.factor], absence.gap)
+    places = np.broadcast_to((places - places.mean(axis=0)) @ basis.T, score.shape)
     shifts = times(covariance, score)
     precision = 1 / np.einsum("sgii->sgi", covariance + covariance[0])
     shifts = shifts[0] + without_mixing(shifts - shifts[0], precision, places)[0]
