@@ -79,7 +79,7 @@ class Pairs:
         score, information = times(damping, self.score), damping @ self.information
         return replace(self, score=score, information=information)
 
-    def matrix(self, values: Floats, n_genes: int) -> sparse.csr_array:
+    def matrix(self, values: Floats | Integers, n_genes: int) -> sparse.csr_array:
         """The pairs' values as cells x (genes x values)."""
         width = values[0].size
         columns = (self.gene[:, None] * width + np.arange(width)).ravel()
@@ -205,7 +205,7 @@ def least_apart(n_cells: float) -> float:
 
 
 def _blend(covariance: Floats, factor: int) -> tuple[Floats, float]:
-    """The blend of the other factors that is most like this one, and their difference's variance."""
+    """The blend of the other factors that is most like this one, and the variance of the rest."""
     return nearest_blend(covariance, factor, np.delete(np.arange(len(covariance)), factor))
 
 
@@ -386,7 +386,7 @@ class Variation:
         inwards = (1 - INWARDS) * weights + INWARDS / n_factors
         dirichlet = inwards[:, None] * (np.eye(n_factors) - inwards[:, :, None])
         root = np.linalg.cholesky(basis @ dirichlet @ basis.T)
-        rho = np.zeros(n_genes)
+        rho: Floats = np.zeros(n_genes)
         # The second round weighs the cells by the variation that the first has found.
         for _ in range(2):
             wide = pairs.widened(rho[:, None, None] * root @ root.swapaxes(1, 2))
@@ -464,7 +464,7 @@ def _test_rho(pairs: Pairs, values: Floats, excess: Floats, n_genes: int) -> Flo
     """The score test of rho = 0, with the larger of the model's variance and the cells' own."""
 
     def total(terms: Floats) -> Floats:
-        return np.bincount(pairs.gene, terms, n_genes)
+        return pairs.by_gene(terms, n_genes)
 
     paired = 1 - 1 / pairs.molecules[:, None]
     # No cell counts for much more than one that knows its weights to `OWN_SD`.

@@ -194,7 +194,8 @@ def _fit_loadings(pairs: Pairs, means: Floats, n_genes: int) -> Floats:
     size, rank = pairs.score.shape[1], means.shape[1]
     scores = pairs.matrix(pairs.score, n_genes).T
     informations = pairs.matrix(pairs.information, n_genes).T
-    spread, share = np.zeros((len(means), rank, rank)), 0.5
+    spread: Floats = np.zeros((len(means), rank, rank))
+    share = 0.5  # of the genes whose loadings are not 0
     for _ in range(LOADING_STEPS):
         # precision = sum_c information (x) E[f f'] + prior, gradient = sum_c score (x) E[f]
         moments = spread + means[:, :, None] * means[:, None]
