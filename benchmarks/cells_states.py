@@ -1,6 +1,6 @@
 """The figures of docs/cell-states.md: scores of genes in cells, the embedding, and states.
 
-Run it with any of: scores, level, states, limits, planted, embedding. By default all.
+Run it with any of: scores, level, states, planted, embedding. By default all.
 """
 
 import argparse
@@ -146,14 +146,6 @@ def states(seeds):
     )
 
 
-def limits(seeds):
-    sizes = (20, 2000), (200, 500), (400, 250)
-    run_cases(
-        [(f"30% move by {by}", s, {"shares": [0.3], "by": by}) for by in (0.5, 1) for s in sizes],
-        seeds,
-    )
-
-
 def plant(molecules, seed):
     """In 30% of the cells, five nuclear genes swap their names with five cytoplasmic ones."""
     random = np.random.default_rng(seed)
@@ -208,7 +200,7 @@ def embedding(seeds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (scores, level, states, limits, planted, embedding)}
+    parts = {part.__name__: part for part in (scores, level, states, planted, embedding)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=2)
