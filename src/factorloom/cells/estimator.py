@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted
 from factorloom.backend import Backend, Checkpoints, Scheduler, open_backend
 from factorloom.cells import saving
 from factorloom.cells.arrays import Floats, check_gpu
-from factorloom.cells.differential import gene_tests
+from factorloom.cells.differential import gene_tests, states
 from factorloom.cells.differential.comparison import Comparison, compare_groups, shares_by_sample
 from factorloom.cells.fitted.anatomy import FactorImages, factor_images, radii_at
 from factorloom.cells.fitted.cells import FittedBlock, Located, Rows, require_columns
@@ -647,6 +647,105 @@ class FISHFactor(BaseEstimator):
         """
         with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
             return shares_by_sample(store, self._params, self.weights_.columns, by)
+
+    def cell_gene_scores(
+        self, molecules: MoleculesLike, *, outlines: OutlineInput = None, cells: CellChoice = None
+    ) -> pd.DataFrame:
+        """Where each gene lies in each cell: its weights there, shrunk to those in all cells.
+
+        Parameters
+        ----------
+        molecules, outlines, cells
+            As in `compare`.
+
+        Returns
+        -------
+        DataFrame, a row for each cell and gene with molecules
+            `cell`, `gene`, `molecules`, the weights `factor_1`, ..., and their posterior standard
+            deviations `factor_1_sd`, ...
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_cells(5, 20, molecules=500).molecules
+        >>> list(fl.FISHFactor(2).fit(molecules).cell_gene_scores(molecules).columns)
+        ['cell', 'gene', 'molecules', 'factor_1', 'factor_2', 'factor_1_sd', 'factor_2_sd']
+        """
+        return self.cell_variation(molecules, outlines=outlines, cells=cells).scores
+
+    def cell_variation(
+        self, molecules: MoleculesLike, *, outlines: OutlineInput = None, cells: CellChoice = None
+    ) -> states.CellVariation:
+        """`cell_gene_scores`, each gene's variation between cells, and an embedding of the cells.
+
+        Parameters
+        ----------
+        molecules, outlines, cells
+            As in `compare`.
+
+        Returns
+        -------
+        CellVariation
+            With the `scores`, the table of `genes`, and the `embedding`.
+        """
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            seed = seed_of(self.random_state)
+            return states.cell_variation(store, self._params, self.weights_sd_, seed)
+
+    def find_states(
+        self,
+        molecules: MoleculesLike,
+        n_states: int | Literal["auto"] = "auto",
+        *,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
+    ) -> pd.Series:
+        """Groups of cells, not known beforehand, whose weights differ.
+
+        Parameters
+        ----------
+        molecules, outlines, cells
+            As in `compare`.
+        n_states : int or "auto"
+            "auto" gives one state unless the cells fall into distinct groups.
+
+        Returns
+        -------
+        Series, a value for each cell
+            `state_1`, ..., from the commonest to the rarest.
+
+        Examples
+        --------
+        >>> import factorloom as fl
+        >>> molecules = fl.simulate_cells(5, 20, molecules=500).molecules
+        >>> fl.FISHFactor(3).fit(molecules).find_states(molecules).nunique()
+        1
+        """
+        return self.cell_states(molecules, n_states, outlines=outlines, cells=cells).states
+
+    def cell_states(
+        self,
+        molecules: MoleculesLike,
+        n_states: int | Literal["auto"] = "auto",
+        *,
+        outlines: OutlineInput = None,
+        cells: CellChoice = None,
+    ) -> states.CellStates:
+        """`find_states`, with each cell's probabilities and each state's weights.
+
+        Parameters
+        ----------
+        molecules, n_states, outlines, cells
+            As in `find_states`.
+
+        Returns
+        -------
+        CellStates
+            With the `states`, their `probabilities` and `weights`, and the `genes` that differ.
+        """
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            factors, seed = self.weights_.columns, seed_of(self.random_state)
+            return states.find_states(store, self._params, factors, n_states, seed)
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the model to one HDF5 file.
