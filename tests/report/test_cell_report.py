@@ -56,6 +56,32 @@ def test_one_factor_is_reported_as_no_pattern(tmp_path):
     assert "No pattern was found" in (tmp_path / "report.html").read_text()
 
 
+def test_the_report_says_where_genes_lie_that_are_alone_in_their_cells(tmp_path):
+    options = {"patterns": ["nucleus", "edge"], "weights": np.eye(2), "abundance": np.ones(2)}
+    cells = fl.simulate_cells(10, molecules=300, **options)
+    table = cells.molecules
+    table = table[table["gene"].cat.codes == table["cell"].cat.codes % 2]
+    table = table.assign(gene=table["gene"].cat.rename_categories(["inner", "$x^{$"]))
+    model = fl.FISHFactor(1).fit(table, outlines=cells.outlines, test_genes=True)
+    fl.write_cell_report(model, tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    for words in ("inner is nuclear", "$x^{$ is peripheral", "only one gene", "radial profiles"):
+        assert words in page
+    assert "No pattern" not in page
+    assert not model.genes_["well_determined"].any()
+
+
+def test_a_tissues_genes_are_reported_by_cell_type(tmp_path):
+    molecules = fl.simulate_tissue(300, 40, 3).molecules
+    fl.FISHFactor(1).fit(molecules, test_genes=True).save(tmp_path / "model.h5")
+    model = fl.load(tmp_path / "model.h5")
+    by_type = model.genes_by_type_
+    assert set(by_type["type"]) == set(model.types_.index)
+    assert by_type["molecules"].sum() == model.genes_["tested_molecules"].sum()
+    fl.write_cell_report(model, tmp_path / "report.html")
+    assert "The genes with a pattern within a cell type" in (tmp_path / "report.html").read_text()
+
+
 def test_plots_draw_the_models_values_on_the_given_axes(model, data):
     ax, cell = axes(), model.cells_.index[3]
     assert maps.plot_factor(model, 2, cell, ax=ax) is ax

@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sklearn.utils.validation import check_is_fitted
 
+from factorloom.cells.differential.gene_sums import N_ZONES
+from factorloom.cells.differential.gene_tests import FDR
 from factorloom.cells.estimator import FISHFactor
 from factorloom.cells.fitted.anatomy import DEPTH_PATTERNS, FactorImages
 from factorloom.cells.fitted.final_pass import WELL_DETERMINED
@@ -18,12 +20,24 @@ from factorloom.report import cell_maps as maps
 from factorloom.report import cell_plots as plots
 from factorloom.report import cell_words as words
 from factorloom.report.page import WIDTH, Page, Section
-from factorloom.report.style import colour, label
+from factorloom.report.style import GREY, colour, label
 from factorloom.report.tissue import types_table
 
 MOST_FACTORS, CELLS_DRAWN, GENES_DRAWN, SAMPLES_DRAWN = 6, 4, 4, 4
 # With fewer molecules of a leading gene in its best cell, cells are pooled to show it.
 FEWEST_DOTS = 15
+
+_HEADINGS = {
+    "pattern": "pattern",
+    "nuclear_fraction": "in nucleus",
+    "expected_nuclear_fraction": "expected",
+    "p_value": "p",
+    "q_value": "q",
+}
+_TESTED = (
+    " p and q test whether a gene differs from the other molecules of its cells or, if it is alone "
+    "in them, from an even spread. These also give the share expected in the nucleus."
+)
 
 
 def write_cell_report(
@@ -67,9 +81,15 @@ def write_cell_report(
     if model.n_factors_ > 1:
         _weights(genes, model)
         _leading_genes(genes, model)
+    if len(named := words.named_genes(model)):
+        _gene_profiles(genes, named)
     _gene_table(genes, model, "genes.csv" if "genes.csv" in files else None)
     if model.types_ is not None:
-        types_table(page.section("Cell types"), model.types_)
+        types = page.section("Cell types")
+        types_table(types, model.types_)
+        if model.genes_by_type_ is not None:
+            file = "genes_by_type.csv"
+            _genes_by_type(types, model.genes_by_type_, file if file in files else None)
     if model.n_factors_ > 1 and len(model.cells_) > 1:
         _tissue(page.section("Cells"), model)
     page.write(path)
@@ -171,11 +191,49 @@ def _count_by_cell(molecules: pd.DataFrame, genes: pd.Index) -> pd.DataFrame:
     return own.groupby(molecules["cell"], observed=True).sum()
 
 
+def _gene_profiles(section: Section, named: pd.DataFrame) -> None:
+    shown = named.iloc[: words.MOST_GENES_TOLD]
+    zones = np.arange(1, N_ZONES + 1)
+
+    def draw(figure: Figure) -> None:
+        panels = figure.subplots(1, len(shown), sharey=True, squeeze=False)[0]
+        for ax, (gene, row) in zip(panels, shown.iterrows(), strict=True):
+            density, low, high = (
+                row[[f"density_{zone}{end}" for zone in zones]].to_numpy(float)
+                for end in ("", "_low", "_high")
+            )
+            ax.axhline(1, color=GREY, linewidth=1)
+            ax.fill_between(zones, low, high, color=colour(0), alpha=0.25, linewidth=0)
+            ax.plot(zones, density, color=colour(0), marker="o", markersize=3.5)
+            ax.set_xticks([1, N_ZONES], [row["profile_from"], "edge"])
+            ax.set_title(f"{label(gene, 16)}\n{row['pattern']}")
+        panels[0].set(ylabel="Density over an even spread", ylim=(0, None))
+
+    caption = "The radial profiles of the clearest genes, with 95% intervals."
+    section.figure(draw, caption, (min(WIDTH, 1 + 1.8 * len(shown)), 2.6))
+
+
+def _genes_by_type(section: Section, table: pd.DataFrame, file: str | None) -> None:
+    called = table[table["q_value"] < FDR].sort_values("p_value", kind="stable")
+    if called.empty:
+        section.text("No gene has a pattern of its own within a cell type.")
+        return
+    section.table(
+        called[["gene", "type", "molecules", *_HEADINGS]].rename(columns=_HEADINGS),
+        f"The genes with a pattern within a cell type, at a false discovery rate of {FDR}.",
+        index=False,
+        searchable=True,
+        file=file,
+    )
+
+
 def _gene_table(section: Section, model: FISHFactor, file: str | None) -> None:
     genes = model.genes_.sort_values("molecules", ascending=False, kind="stable")
-    genes = genes.rename(columns={"p_value": "p", "q_value": "q"})
-    first = genes.columns.intersection(["molecules", "p", "q"]).tolist()
-    tested = " p and q test whether a gene has a pattern of its own." * ("q" in first)
+    first, tested = [name for name in ("molecules", *_HEADINGS) if name in genes], ""
+    if "q_value" in genes:
+        genes, tested = genes.sort_values("p_value", kind="stable"), _TESTED
+    first = [_HEADINGS.get(name, name) for name in first]
+    genes = genes.rename(columns=_HEADINGS)
     if model.n_factors_ == 1:
         section.table(genes[first], f"The genes.{tested}", searchable=True, file=file)
         return

@@ -1,40 +1,30 @@
-"""Which genes have a pattern: a test of each against its cells' other molecules.
+"""Where each gene lies: a pattern in a word, a radial profile, effect sizes and a test.
 
-If a gene has no pattern, its molecules are a random draw from its cell's. Every sum here comes
-with its moments under that draw, so no model is fitted and nothing is shuffled.
-
-- A *gradient* is shared by the cells. Molecules are ranked within their cell (from its middle to
-  its edge, by how crowded their place is, by depth), and a gene sums cosines of its ranks.
-- *Patches* may lie anywhere in each cell. The cell is cut into tiles that hold equally many
-  molecules, and a gene counts its pairs that share a tile.
+The test asks whether a gene differs from its *reference*: its cells' other molecules, or an even
+spread. The profile and the word describe the gene itself. Equation numbers refer to docs/genes.md.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
 from operator import add
 from typing import Literal
 
 import numpy as np
 import pandas as pd
-from scipy.ndimage import gaussian_filter
-from scipy.special import gammaincc
+from scipy.special import gammaincc, ndtr, rel_entr
 
 from factorloom.backend import open_backend
-from factorloom.cells import kernels
-from factorloom.cells.arrays import Floats, Integers, Summable
-from factorloom.cells.geometry.blocks import Block, Imaging, of_samples, prepare_block
-from factorloom.cells.geometry.hulls import CellPoints
-from factorloom.cells.kernels import (
-    DEPTH_STEPS,
-    GENE_SHIFT,
-    PADDING,
-    PLANE_STEPS,
-    X_SHIFT,
-    Y_SHIFT,
-    Keys,
-    genes_of,
+from factorloom.cells.arrays import Flags, Floats, Integers
+from factorloom.cells.differential.gene_sums import (
+    FOCUS_RADII,
+    N_ZONES,
+    Against,
+    GeneSums,
+    gene_sums,
 )
+from factorloom.cells.differential.groups import find_samples
+from factorloom.cells.geometry.blocks import ALONE, Imaging, MergeRepeats
 from factorloom.cells.settings import FEWEST_MOLECULES, check_settings
 from factorloom.cells.store import (
     CellChoice,
@@ -47,71 +37,95 @@ from factorloom.cells.store import (
     open_store,
 )
 from factorloom.codes import chosen_labels
-from factorloom.compiling import compiled
+from factorloom.errors import InputError
 from factorloom.io.molecules.reader import MoleculesLike, read_molecules
-from factorloom.parallel import seed_of, uniform_of
+from factorloom.parallel import seed_of
 from factorloom.studies.effects.moderation import benjamini_hochberg
 from factorloom.tissue.estimator import Spillover
 
 # The false discovery rate at which commands and reports call a gene.
 FDR = 0.05
-# For each gradient: its name, the cosines that are tested, and its part of the test's level.
-GRADIENTS = (("radial", 3, 3.0), ("crowding", 2, 2.0), ("depth", 2, 2.0))
-# A tiling has half its part of the level where this many pairs are expected.
-FEW_PAIRS = 5
 # The tests that go with a fit use about this many molecules, or this many for each gene.
 SAMPLED_MOLECULES, SAMPLED_PER_GENE = 2_000_000, 1_000
 # Cleaning leaves each gene a faint false gradient, which a slide's molecules would find. Over the
 # cells' foreign share, it is below this in `benchmarks/tissue_accuracy.py patterns`.
 CLEANING_ERROR = 0.06
-# The columns that join a model's table of genes.
-JOINED = ("p_value", "q_value", "evidence")
-MOST_COSINES = max(n_cosines for _, n_cosines, _ in GRADIENTS)
-# Each tiling halves the last, and is used in cells that have enough molecules for its tiles.
-TILES_A_SIDE = (2, 4, 8)
-LEAST_IN_A_TILE = 3
-# Molecules are told apart beyond this share of their mean spacing, and this many repeat radii.
-SPACINGS, REPEAT_RADII = 0.3, 1.5
+# An even spread is known only as well as the outlines and their grids: to this many of a score's
+# standard deviations. A hull spans a cell's bays, which only many molecules would show.
+OUTLINE_ERROR, HULL_ERROR = 0.03, 0.1
+# Repeated detections can go unnoticed, or be left by merging, up to this many pairs a molecule.
+MOST_TWINS = 0.02
 
+# For each score: what `evidence` calls it, its part of the test's level, and whether it counts.
+GRADIENTS = (
+    ("radial", 1.0, False),  # the rank from the middle to the edge
+    ("radial", 1.0, True),  # in the nucleus
+    ("radial", 1.0, False),  # near the nucleus
+    ("radial", 1.0, False),  # near the edge
+    ("radial", 0.5, True),  # in a protrusion
+    ("crowding", 0.5, False),
+    ("depth", 1.0, False),  # top against bottom
+    ("depth", 0.5, False),  # middle against both
+)
+# The same for pairs: within two radii, in two tilings, and on one side of the cell.
+PATCHES = ((0.5, True), (1.0, True), (0.25, True), (0.25, True), (1.0, False))
+# A count has half its part of the level at this variance. With less it seldom can be significant.
+FEW = 2.0
 
-@dataclass(frozen=True)
-class NullStatistics(Summable):
-    """Each gene's statistics, with their moments under the null hypothesis.
+# The rest are conventions of description, which do not bear on the test.
+# A word needs this many standard errors.
+NAMED = 2.0
+# By so much, a region's odds of holding a molecule must surely exceed those of an even spread.
+LEAST_ODDS = 1.1
+# A gene that is like its reference is named if this share of its molecules follow one pattern.
+MOST_MOLECULES = 0.5
+# Without outlines, a nuclear gene alone makes the whole cell look like nucleus.
+LARGEST_NUCLEUS = 0.75
+# A shift of the gene's centre, in standard deviations of the cell's extent, that is polar.
+LEAST_POLARITY = 0.3
+# Foci give a molecule at least this many more close neighbours.
+LEAST_NEIGHBOURS = 0.1
+# Pairs within a radius, over those from there to twice as far, are 1/3 in a smooth pattern and 1
+# along a line, such as the cell's edge. Foci have more.
+LOOSE, TIGHT = 0.5, 1.0
+Z_95 = 1.96
 
-    The gradients are radius, crowding and, in three dimensions, depth.
-    """
-
-    molecules: Floats  # (genes,)
-    cosines: Floats  # (gradients, genes, cosines): uncorrelated, and of mean 0
-    variance: Floats  # (genes,): of each of those sums
-    pairs: Floats  # (tilings, genes, 4): their number, and its first three cumulants
-    n_cells: int
+Sums = dict[str, Floats]
 
 
 def test_genes(
     molecules: MoleculesLike,
     *,
     outlines: OutlineInput = None,
+    by: str | None = None,
+    against: Against = "auto",
     cells: CellChoice = None,
     genes: Collection[str] | None = None,
     dimensions: int = 2,
     spillover: Literal["auto", "keep"] | Spillover = "auto",
+    merge_repeats: MergeRepeats = "auto",
     min_molecules: int = 10,
     max_molecules: int | None = None,
     n_jobs: int | None = None,
 ) -> pd.DataFrame:
-    """Test whether each gene lies otherwise than its cells' molecules as a whole. Needs no fit.
+    """Say where each gene lies in its cells, and test whether it has a pattern. Needs no fit.
 
     Parameters
     ----------
     molecules, outlines, cells
         As `FISHFactor.fit` takes them.
+    by : column, optional
+        Give a row for each gene in each group of cells. In tissue, "type" holds the cell types
+        that the cleaning found.
+    against : "auto", "others" or "even"
+        Test against the cell's other molecules, or against an even spread. "auto" takes the
+        others, unless the gene is mostly alone in its cells.
     genes : labels, optional
         Use only these, both to test and as the cells' molecules.
     dimensions : 2 or 3
         3 also tests depth.
-    spillover : "auto", "keep" or a Spillover
-        As `FISHFactor` takes it.
+    spillover, merge_repeats
+        As `FISHFactor` takes them.
     min_molecules : int
         Skip cells with fewer.
     max_molecules : int, optional
@@ -121,42 +135,81 @@ def test_genes(
 
     Returns
     -------
-    DataFrame with a row for each gene
-        `gene`, `p_value`, `q_value` (Benjamini and Hochberg's), the `molecules` that were told
-        apart and tested, the strongest `evidence` (radial, crowding, depth or patches), how far
-        `outward` the gene lies (-1 to 1), and its `clustering`: pairs in one sixteenth of a cell,
-        over the number expected. `attrs["n_cells"]` is the number of cells used, and
-        `attrs["notes"]` say what became of spill-over.
+    DataFrame with a row for each gene, or for each group and gene that has molecules
+        `gene`, its `pattern` in a word, `nuclear_fraction` and `expected_nuclear_fraction`,
+        `p_value`, `q_value` (Benjamini and Hochberg's, within each group), what it was tested
+        `against`, effect sizes, and the radial profile `density_1` to `density_5` with 95%
+        intervals. docs/genes.md explains every column. `attrs["n_cells"]` is the number of cells
+        used, and `attrs["notes"]` say what became of spill-over and repeated detections.
 
     Examples
     --------
     >>> import factorloom as fl
-    >>> table = fl.test_genes(fl.simulate_cells(5, 20, molecules=500).molecules)
-    >>> len(table), bool((table["q_value"] < 0.05).any())
-    (20, True)
+    >>> cells = fl.simulate_cells(10, 1, molecules=200, patterns=["nucleus"])
+    >>> table = fl.test_genes(cells.molecules, outlines=cells.outlines)
+    >>> table.loc[0, ["pattern", "against"]].tolist()
+    ['nuclear', 'even']
     """
     min_molecules = max(min_molecules, FEWEST_MOLECULES)
-    check_settings(dimensions=dimensions, min_molecules=min_molecules, n_jobs=n_jobs)
-    selection = Selection(chosen_labels(genes), 0, min_molecules, dimensions, cell_filter(cells))
+    check_settings(
+        dimensions=dimensions,
+        min_molecules=min_molecules,
+        n_jobs=n_jobs,
+        merge_repeats=merge_repeats,
+    )
+    selection = Selection(
+        chosen_labels(genes),
+        0,
+        min_molecules,
+        dimensions,
+        cell_filter(cells),
+        merge_repeats=merge_repeats,
+    )
     source = read_molecules(molecules, outlines=outlines)
     with open_backend(n_jobs) as backend:
         store = open_store(source, selection, backend, spillover, seed_of(0))
-        return table_of_tests(store, learning_blocks(store)[0], max_molecules)
+        return table_of_tests(store, by, against, max_molecules)
 
 
 # Or pytest would take it for a test, in any file that imports it.
 vars(test_genes)["__test__"] = False
 
 
-def sampled_tests(store: CellStore, imaging: Imaging) -> pd.DataFrame:
-    """The tests that go with a fit, on few enough cells to add little to its time."""
+def table_of_tests(
+    store: CellStore, by: str | None, against: Against, max_molecules: int | None = None
+) -> pd.DataFrame:
+    if against not in ("auto", "others", "even"):
+        raise InputError(f'against must be "auto", "others" or "even", not {against!r}.')
+    survey = _survey(store, learning_blocks(store)[0], by, against, max_molecules)
+    return survey.by_gene() if by is None else survey.by_group()
+
+
+def sampled_tests(store: CellStore, imaging: Imaging) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    """The tables that go with a fit: by gene and, in tissue, by cell type and gene.
+
+    They use few enough cells to add little to its time.
+    """
     most = max(SAMPLED_MOLECULES, SAMPLED_PER_GENE * len(store.genes))
-    return table_of_tests(store, imaging, most)
+    if store.types is None:
+        return _survey(store, imaging, None, "auto", most).by_gene(), None
+    by = "type_found" if "type_found" in store.cells else "type"
+    survey = _survey(store, imaging, by, "auto", most)
+    return survey.by_gene(), survey.by_group().rename(columns={by: "type"})
 
 
 def with_tests(genes: pd.DataFrame, tests: pd.DataFrame) -> pd.DataFrame:
-    """A model's table of genes with their tests."""
-    return genes.join(tests.set_index("gene")[list(JOINED)])
+    """A model's table of genes with their tests, which follow its own columns."""
+    return genes.join(tests.set_index("gene").rename(columns={"molecules": "tested_molecules"}))
+
+
+def without_tests(genes: pd.DataFrame) -> pd.DataFrame:
+    return genes.loc[:, :"well_determined"]
+
+
+def one_gene_a_cell(molecules: pd.DataFrame) -> bool:
+    """Whether most cells have a single gene, as in classic smFISH."""
+    counts = molecules.groupby(["cell", "gene"], observed=True).size()
+    return bool(counts.groupby("cell", observed=True).max().sum() >= ALONE * counts.sum())
 
 
 def sample_notes(tests: pd.DataFrame, n_cells: int) -> list[str]:
@@ -166,208 +219,312 @@ def sample_notes(tests: pd.DataFrame, n_cells: int) -> list[str]:
     return [f"Genes were tested for a pattern on a sample of {used:,} cells."]
 
 
-def table_of_tests(store: CellStore, imaging: Imaging, max_molecules: int | None) -> pd.DataFrame:
+@dataclass(frozen=True)
+class _Survey:
+    """The sums of all cells. Cells without a group come after the last group."""
+
+    sums: GeneSums
+    genes: pd.Index
+    groups: pd.Index
+    cleaning_error: float
+    notes: list[str]
+
+    def by_gene(self) -> pd.DataFrame:
+        rows, sums = np.arange(len(self.genes)), self.sums
+        parts = (
+            part.pooled(len(rows)).at(rows) for part in (sums.description, sums.others, sums.even)
+        )
+        return self._table({"gene": self.genes}, np.zeros_like(rows), *parts)
+
+    def by_group(self) -> pd.DataFrame:
+        rows, sums = self.sums.description.rows, self.sums
+        group, gene = np.divmod(rows, len(self.genes))
+        if self.groups.name == "gene":
+            raise InputError("Each row is of one gene already. Leave out by.")
+        labels = {
+            "gene": self.genes[gene],
+            str(self.groups.name): self.groups[group % len(self.groups)],
+        }
+        parts = (part.at(rows) for part in (sums.description, sums.others, sums.even))
+        return self._table(labels, group, *parts)[group < len(self.groups)]
+
+    @np.errstate(divide="ignore", invalid="ignore")
+    def _table(
+        self, labels: dict[str, pd.Index], group: Integers, sums: Sums, others: Sums, even: Sums
+    ) -> pd.DataFrame:
+        found = Description(sums)
+        tests = _tests(others, found.inflation, self.cleaning_error)
+        if found.alone.any():
+            in_hulls = sums["in_hulls"] / sums["molecules"]
+            error = np.hypot(self.cleaning_error, OUTLINE_ERROR + HULL_ERROR * in_hulls)
+            lone = _tests(even, found.inflation, error) | {"clustering": found.clustering()}
+            tests = {name: np.where(found.alone, lone[name], tests[name]) for name in tests}
+        p_values = tests["p_value"]
+        by_group = np.split(p_values, np.flatnonzero(np.diff(group)) + 1)
+        q_values = np.concatenate([benjamini_hochberg(own) for own in by_group])
+        words = found.words(q_values < FDR, tests["dipole"], tests["dipole_variance"])
+        nuclear = _shares(found.nucleus)[..., 0]
+        columns = {
+            "pattern": np.where(np.isnan(p_values) & (words == "even"), np.array(None), words),
+            "nuclear_fraction": nuclear[:, 0],
+            "expected_nuclear_fraction": found.of_reference(nuclear),
+            "p_value": p_values,
+            "q_value": q_values,
+            "against": np.where(found.alone, "even", "others"),
+            "molecules": sums["molecules"].astype(int),
+            **{name: tests[name] for name in ("evidence", "outward", "clustering")},
+            "polarity": found.polarity,
+            "focal_neighbours": found.in_loose_foci,
+            "protrusion_fraction": _shares(sums["protrusion"])[:, 0, 0],
+            **found.profile(),
+        }
+        # A column of groups may have any name, such as "pattern".
+        labels = {f"{n}_given" if n in columns else n: values for n, values in labels.items()}
+        table = pd.DataFrame(labels | columns)
+        table.attrs = {"n_cells": self.sums.n_cells, "notes": self.notes}
+        return table
+
+
+def _survey(
+    store: CellStore, imaging: Imaging, by: str | None, against: Against, max_molecules: int | None
+) -> _Survey:
+    of_cell, groups = np.zeros(len(store.cells), np.intp), pd.Index([])
+    if by is not None:
+        of_cell, groups = find_samples(store.cells, store.plan.order, by)
+        of_cell[of_cell < 0] = len(groups)
     # Blocks are of about equal work, and in order of their cells' size.
     share = 1 if max_molecules is None else min(max_molecules / store.counts.sum(), 1)
     n_blocks = max(int(np.ceil(share * len(store.plan))), 1)
     chosen = ((np.arange(n_blocks) + 0.5) * len(store.plan) / n_blocks).astype(int)
-    measure = partial(_measure, imaging, len(store.genes))
+    measure = partial(gene_sums, imaging, len(store.genes), of_cell, against)
     sums = reduce(add, map_blocks(measure, store, chosen.tolist(), "Testing genes in cells"))
-    p_values, evidence = combine(*partial_tests(sums, CLEANING_ERROR * store.foreign_share))
-    p_values[sums.variance == 0] = np.nan
-    with np.errstate(invalid="ignore"):
-        outward = -sums.cosines[0, :, 0] / np.sqrt(2) / sums.molecules
-        clustering = sums.pairs[1, :, 0] / sums.pairs[1, :, 1]
-    names = [name for name, *_ in GRADIENTS[: len(sums.cosines)]] + ["patches"] * len(sums.pairs)
-    table = pd.DataFrame(
-        {
-            "gene": store.genes,
-            "p_value": p_values,
-            "q_value": benjamini_hochberg(p_values),
-            "molecules": sums.molecules.astype(int),
-            "evidence": np.where(np.isnan(p_values), np.array(None), np.take(names, evidence)),
-            "outward": outward,
-            "clustering": clustering,
-        }
-    )
-    table.attrs["n_cells"] = sums.n_cells
-    table.attrs["notes"] = store.notes
-    return table
+    notes = list(store.notes)
+    if imaging.repeat_radii:
+        notes.append("Repeated detections of one molecule were tested as one.")
+    return _Survey(sums, store.genes, groups, CLEANING_ERROR * store.foreign_share, notes)
 
 
-def _measure(imaging: Imaging, n_genes: int, points: CellPoints) -> NullStatistics | None:
-    block = prepare_block(points, replace(imaging, repeat_radii={}))
-    if block is None:
-        return None
-    return null_statistics(block, n_genes, of_samples(imaging.repeat_radii, block.samples))
+# The test.
 
 
-def partial_tests(sums: NullStatistics, bias: float = 0.0) -> tuple[Floats, Floats]:
-    """The p-value of each gradient and tiling, and its weight: both (tests, genes).
+def _tests(sums: Sums, inflation: Floats, error: Floats | float) -> dict[str, np.ndarray]:
+    n_rows = len(inflation)
+    untested = {
+        "detections": np.zeros(n_rows),
+        "gradients": np.zeros((n_rows, 1, 4)),
+        "patches": np.zeros((n_rows, len(PATCHES), 4)),
+    }
+    sums = untested | sums
+    p_values, best = combine(*partial_tests(sums, inflation, error))
+    names = [name for name, *_ in GRADIENTS[: sums["gradients"].shape[1]]]
+    evidence = np.array(names + ["patches"] * len(PATCHES), object)[best]
+    outward, tiles = sums["gradients"][:, 0], sums["patches"][:, 2]
+    return {
+        "p_value": p_values,
+        "evidence": np.where(np.isnan(p_values), np.array(None), evidence),
+        "outward": (outward[:, 0] - outward[:, 1]) / sums["detections"],
+        "clustering": tiles[:, 0] / tiles[:, 1],
+        "dipole": sums["patches"][:, -1, 0],
+        "dipole_variance": sums["patches"][:, -1, 2],
+    }
 
-    Each statistic is referred to the gamma distribution that has its moments. `bias` is the
-    standard deviation of an effect that the null allows in each molecule, and each pair.
+
+def partial_tests(sums: Sums, inflation: Floats, error: Floats | float) -> tuple[Floats, Floats]:
+    """The p-value of each statistic, and its weight: both (statistics, rows).
+
+    `error` is the standard deviation of an effect that the null allows in each molecule and pair.
     """
-    p_values, weights, variance = [], [], sums.variance * (1 + bias**2 * sums.variance)
-    for cosines, (_, order, weight) in zip(sums.cosines, GRADIENTS, strict=False):
-        # T = sum_j (sum_n sqrt(2) cos(pi j rank_n))^2 / variance, whose mean is `order`.
-        statistic = (cosines[:, :order] ** 2).sum(axis=1) / np.maximum(variance, 1e-9)
-        # Cosines are bounded, so for a few molecules this varies less than a chi-square. For
-        # one it is also more skewed than a gamma, which the floor makes up for.
-        scale = np.maximum(2 - 1.5 / np.maximum(sums.molecules, 1), 0.55)
-        p_values.append(gammaincc(order / scale, statistic / scale))
-        weights.append(np.full(len(statistic), weight))
-    for count, mean, by_chance, third in sums.pairs.swapaxes(1, 2):
-        # A shifted gamma with the count's three cumulants, and a continuity correction.
-        variance = by_chance + (bias * mean) ** 2
-        scale = np.maximum(third, 1e-9) / np.maximum(2 * variance, 1e-9)
-        shape = np.maximum(variance, 1e-9) / scale**2
-        p_values.append(gammaincc(shape, np.maximum(shape + (count - 0.5 - mean) / scale, 0)))
-        # A count of a few pairs seldom can be significant, and would waste its part.
-        weights.append(variance / (variance + FEW_PAIRS))
+    n = sums["detections"] / inflation
+    p_values, weights = [], []
+    gradients, patches = (sums[name].transpose(1, 2, 0) for name in ("gradients", "patches"))
+    for statistic, (_, weight, is_count) in zip(gradients, GRADIENTS, strict=False):
+        # As a sum over fewer molecules that are independent.
+        value, mean, variance, third = statistic / inflation
+        varies = variance > 1e-6 * n
+        variance = variance * (1 + error**2 * n)
+        tail = upper_tail(abs(value - mean), variance, np.sign(value - mean) * third)
+        p_values.append(np.minimum(2 * tail, 1))
+        weights.append(weight * varies * (variance / (variance + FEW) if is_count else 1))
+    # Twins that all genes have alike are no pattern.
+    closest = sums["patches"][:, 0].sum(axis=0)
+    twins = n * np.clip((closest[0] - closest[1]) / max(n.sum(), 1), 0, MOST_TWINS)
+    for statistic, (weight, is_count) in zip(patches, PATCHES, strict=True):
+        value, mean, by_chance, third = statistic
+        variance = by_chance + twins + twins**2 + (error * by_chance) ** 2
+        p_values.append(upper_tail(value - mean - twins - is_count / 2, variance, third + twins))
+        weights.append(weight * (by_chance > 1e-6) * by_chance / (by_chance + FEW))
     return np.array(p_values), np.array(weights)
 
 
+def upper_tail(excess: Floats, variance: Floats, third: Floats) -> Floats:
+    """The chance of such an excess over the mean, in the shifted gamma with these cumulants.
+
+    Without a positive skew that tail would end abruptly, and the normal one is used.
+    """
+    sd = np.sqrt(np.maximum(variance, 1e-12))
+    z, skew = excess / sd, third / sd**3
+    tail, skewed = ndtr(-z), skew > 0.01
+    shape = 4 / skew[skewed] ** 2
+    tail[skewed] = gammaincc(shape, np.maximum(shape + z[skewed] * np.sqrt(shape), 0))
+    return tail
+
+
 def combine(p_values: Floats, weights: Floats) -> tuple[Floats, Integers]:
-    """The weighted least p-value, corrected as by Šidák, and which test gave it.
+    """The weighted test of Simes, and the statistic with the least p-value for its weight.
 
-    p = 1 - exp(-sum(w) min_i(-log(1 - p_i) / w_i))
+    p = sum(w) min_k p_(k) / (w_(1) + ... + w_(k)), with the p-values in rising order.
     """
+    p_values = np.where(weights > 0, p_values, np.inf)
+    order = p_values.argsort(axis=0)
+    rising, passed = (np.take_along_axis(each, order, axis=0) for each in (p_values, weights))
     with np.errstate(divide="ignore", invalid="ignore"):
-        scaled = np.where(weights > 0, -np.log1p(-p_values) / weights, np.inf)
-    return -np.expm1(-scaled.min(axis=0) * weights.sum(axis=0)), scaled.argmin(axis=0)
+        combined = (rising / passed.cumsum(axis=0)).min(axis=0) * weights.sum(axis=0)
+        return combined, (p_values / weights).argmin(axis=0)
 
 
-def null_statistics(block: Block, n_genes: int, repeat_radius: Floats) -> NullStatistics:
-    """The sums of a block whose repeated detections are still in it."""
-    keys, counts = spaced_out(block, repeat_radius)
-    gene, filled = genes_of(keys), keys != PADDING
-
-    def ranking(values: Floats) -> Integers:
-        return np.argsort(np.where(filled, values, np.inf), axis=1)
-
-    gradients = _gradients(block, keys, counts)
-    cosines = np.zeros((len(gradients), n_genes, MOST_COSINES))
-    for values, sums in zip(gradients, cosines, strict=True):
-        _add_cosines(gene, counts, ranking(values), sums)
-    upwards = ranking(((keys >> Y_SHIFT) & (PLANE_STEPS - 1)).astype(np.float32))
-    molecules, variance = np.zeros((2, n_genes))
-    pairs = np.zeros((len(TILES_A_SIDE), n_genes, 4))
-    _add_pairs(gene, counts, upwards, molecules, variance, pairs)
-    return NullStatistics(molecules, cosines, variance, pairs, len(counts))
+# The description.
 
 
-def spaced_out(block: Block, repeat_radius: Floats) -> tuple[Keys, Integers]:
-    """Each cell's keys in order of x, and their number, with one kept of any that lie close.
+class Description:
+    """What the sums say of each row, without a test.
 
-    A molecule that was detected twice would pass for a patch. Merging only within a gene would
-    thin abundant genes most, just where the cell is crowded; so genes play no part here.
+    A partition of the cell is (rows, 3, parts): as found, as the other molecules, as the area.
     """
-    keys, boxes = block.keys, block.extents.boxes
-    gene_bits = 64 - GENE_SHIFT
-    draws = (uniform_of(keys, 0) * (1 << gene_bits)).astype(np.uint64)
-    order = np.argsort(np.where(block.filled, keys << gene_bits | draws, PADDING), axis=1)
-    keys, counts = np.take_along_axis(keys, order, axis=1), block.counts.copy()
-    spacing = boxes.size * np.sqrt(block.fill / counts)
-    radius = np.maximum(SPACINGS * spacing, REPEAT_RADII * repeat_radius)
-    _thin(keys, counts, boxes.sides / PLANE_STEPS / radius[:, None])
-    return np.ascontiguousarray(keys[:, : counts.max()]), counts
+
+    def __init__(self, sums: Sums) -> None:
+        self.sums = sums
+        self.alone: Flags = sums.get("alone", 0) > sums["molecules"] / 2
+        self.nucleus = sums["nucleus"][..., :2]
+        # The profile is of the kind of cell that holds most of the row's molecules.
+        with_nucleus, without = sums["zones"][..., :N_ZONES], sums["zones"][..., N_ZONES:]
+        self.from_nucleus = with_nucleus[:, 0].sum(axis=1) >= without[:, 0].sum(axis=1)
+        self.zones = np.where(self.from_nucleus[:, None, None], with_nucleus, without)
+        self.detections = sums["zones"][:, 0].sum(axis=1)
+        # Repeated detections raise the variance of a sum over them this many times.
+        twins = np.maximum(sums.get("twins", 0), 0)
+        self.inflation = 1 + 2 * twins / np.maximum(self.detections, 1)
+        self.in_loose_foci = self._focal_neighbours(LOOSE)
+        self.in_tight_foci = self._focal_neighbours(TIGHT)
+        # What a detection is worth in independent molecules, as those of a focus also go together.
+        self.worth = 1 / self.inflation / (1 + self.in_tight_foci)
+        # The root mean square shift of the gene's centre, without that of chance.
+        self.polarity = np.sqrt(np.maximum(sums["dipole"], 0) / sums["pairs"])
+
+    def of_reference(self, shares: Floats) -> Floats:
+        return np.where(self.alone, shares[:, 2], shares[:, 1])
+
+    def profile(self) -> dict[str, np.ndarray]:
+        """Each zone's share of the molecules over its share of the area, with Wilson's interval."""
+        share, _, area = _shares(self.zones).swapaxes(0, 1)
+        area = np.where(area > 0, area, np.nan)
+        spread = Z_95**2 / (self.zones[:, 0].sum(axis=1) * self.worth)[:, None]
+        middle = (share + spread / 2) / (1 + spread)
+        half = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+        low, high = np.clip(middle - half, 0, share), np.clip(middle + half, share, 1)
+        columns = {"profile_from": np.where(self.from_nucleus, "nucleus", "centre")}
+        for zone in range(N_ZONES):
+            for end, values in (("", share), ("_low", low), ("_high", high)):
+                columns[f"density_{zone + 1}{end}"] = values[:, zone] / area[:, zone]
+        return columns
+
+    def clustering(self) -> Floats:
+        """Pairs within a disc of a sixteenth of the cell, over those of an even spread.
+
+        The edge of a round cell of radius R cuts off a share 4 r / (3 pi R) of them.
+        """
+        pairs, by_area = self.sums["rings"].sum(axis=2).T
+        return pairs / by_area / (1 - 4 * FOCUS_RADII[-1] / (3 * np.sqrt(np.pi)))
+
+    def words(self, called: Flags, dipole: Floats, variance: Floats) -> np.ndarray:
+        """The pattern that fits each row best. The `dipole` is the test's, against the reference.
+
+        A word is always true against an even spread. For a called gene it is true against the
+        reference too, if any is. Otherwise most of the molecules must surely follow it.
+        """
+        names, distinct, strong = [], [], []
+        for word, partition, chosen in self._regions():
+            shares = _shares(partition)[..., chosen].sum(axis=2)
+            if word == "nuclear":
+                shares[:, 2] = np.minimum(shares[:, 2], LARGEST_NUCLEUS)
+            n, share, area = partition[:, 0].sum(axis=1) * self.worth, shares[:, 0], shares[:, 2]
+            z = _z_score(share, area, n)
+            if word == "peripheral":
+                # Half of the score must be against the next ring, or the gene avoids the middle.
+                z = np.minimum(z, 2 * self._outermost_over_next())
+            if word == "perinuclear":
+                nucleus, _, its_area = _shares(self.zones)[..., 0].T
+                z *= share * its_area >= nucleus * area
+            denser = LEAST_ODDS * area / (1 + (LEAST_ODDS - 1) * area)
+            z *= _z_score(share, denser, n) > NAMED
+            names.append(word)
+            distinct.append(np.minimum(z, _z_score(share, self.of_reference(shares), n)))
+            strong.append(z * (_z_score(share, area + MOST_MOLECULES * (1 - area), n) > NAMED))
+        # A shift of d standard deviations adds n d^2 to the deviance, and takes two parameters.
+        polarity = np.minimum(self.polarity, np.sqrt(2 * dipole / variance))
+        z = np.minimum(polarity * np.sqrt(self.detections * self.worth / 2), dipole / variance**0.5)
+        names.append("polar")
+        distinct.append(z * (polarity > LEAST_POLARITY))
+
+        def best(scores: list[Floats]) -> np.ndarray:
+            table = np.nan_to_num(scores)
+            return np.where(table.max(axis=0) > NAMED, np.take(names, table.argmax(axis=0)), "even")
+
+        of_most, apart = best(strong), best(distinct)
+        # The first that holds. Foci in the nucleus are nuclear.
+        rules = [
+            (called & (self.in_tight_foci > LEAST_NEIGHBOURS) & (of_most != "nuclear"), "foci"),
+            (called & (apart != "even"), apart),
+            (of_most != "even", of_most),
+            (called & (self.in_loose_foci > LEAST_NEIGHBOURS), "foci"),
+        ]
+        return np.select([holds for holds, _ in rules], [word for _, word in rules], "even")
+
+    def _regions(self) -> list[tuple[str, Floats, list[int]]]:
+        """Each word, with a partition and the parts that it names."""
+        from_nucleus = self.zones * self.from_nucleus[:, None, None]
+        from_centre = self.zones - from_nucleus
+        regions = [
+            ("nuclear", self.nucleus, [0]),
+            ("cytoplasmic", self.nucleus, [1]),
+            ("perinuclear", from_nucleus, [1]),
+            ("perinuclear", from_nucleus, [1, 2]),
+            ("central", from_centre, [0, 1]),
+            ("cytoplasmic", from_centre, [1, 2, 3, 4]),
+            ("peripheral", self.zones, [4]),
+            ("protrusion", self.sums["protrusion"], [0]),
+        ]
+        if "depth" in self.sums:
+            halves = self.sums["depth"][..., [0, 2]]
+            regions += [("top", halves, [0]), ("bottom", halves, [1])]
+        return regions
+
+    def _outermost_over_next(self) -> Floats:
+        rings = self.zones[..., -2:]
+        share, _, area = _shares(rings)[..., 1].T
+        return _z_score(share, area, rings[:, 0].sum(axis=1) * self.worth)
+
+    def _focal_neighbours(self, ratio: float) -> Floats:
+        """Eq. 4: the neighbours that foci add to a molecule, or 0 if that is unsure.
+
+        Pairs within a radius are compared with `ratio` times those from there to twice as far.
+        """
+        pairs, area = self.sums["rings"].swapaxes(0, 1)
+        n = self.sums["molecules"][:, None]
+        inner, outer = np.maximum(pairs.cumsum(axis=1)[:, :-1] - MOST_TWINS * n, 0), pairs[:, 1:]
+        odds = 3 * ratio * area.cumsum(axis=1)[:, :-1] / area[:, 1:]
+        # Pairs that share a molecule are not independent.
+        trials = np.minimum(inner + outer, n)
+        sure = _z_score(inner / (inner + outer), odds / (1 + odds), trials) > NAMED
+        return np.where(sure, 2 * (inner - odds * outer) / n, 0).max(axis=1)
 
 
-def _gradients(block: Block, keys: Keys, counts: Integers) -> list[Floats]:
-    """Each molecule's place from middle to edge, the density of all molecules there, its depth."""
-    n_cells, (depth, rows, columns) = len(counts), block.shape
-    flat = (1, rows, columns)
-    density = kernels.count_at_nodes(block.keys, block.counts, flat)
-    density = gaussian_filter(density.reshape(n_cells, rows, columns), (0, 0.7, 0.7))
-    grids = np.stack([block.place[:, : rows * columns], density.reshape(n_cells, -1)], axis=1)
-    values = kernels.interpolate(keys, counts, flat, grids)
-    deep = [(keys & (DEPTH_STEPS - 1)).astype(np.float32)] if depth > 1 else []
-    return [values[..., 0], values[..., 1], *deep]
+def _shares(parts: Floats) -> Floats:
+    total = parts.sum(axis=-1, keepdims=True)
+    return np.where(total > 1e-6, parts / total, np.nan)
 
 
-@compiled
-def _thin(keys: Keys, counts: Integers, steps: Floats) -> None:
-    """`steps` (cells, 2) is the length of a key's step in x and in y, in units of the radius."""
-    mask = PLANE_STEPS - 1
-    for cell in range(len(counts)):
-        x, y, kept = np.empty(counts[cell]), np.empty(counts[cell]), 0
-        for slot in range(counts[cell]):
-            key = keys[cell, slot]
-            keys[cell, slot] = PADDING
-            x[kept] = ((np.int64(key) >> X_SHIFT) & mask) * steps[cell, 0]
-            y[kept] = ((np.int64(key) >> Y_SHIFT) & mask) * steps[cell, 1]
-            for other in range(kept - 1, -2, -1):
-                if other < 0 or x[kept] - x[other] > 1:
-                    keys[cell, kept] = key
-                    kept += 1
-                    break
-                if (x[kept] - x[other]) ** 2 + (y[kept] - y[other]) ** 2 <= 1:
-                    break
-        counts[cell] = kept
-
-
-@compiled
-def _add_cosines(gene: Integers, counts: Integers, ranking: Integers, sums: Floats) -> None:
-    """Over a cell's ranks the cosines are exactly orthonormal, as in a cosine transform."""
-    for cell in range(len(counts)):
-        if counts[cell] <= MOST_COSINES:
-            continue
-        for rank in range(counts[cell]):
-            first = np.cos(np.pi * (rank + 0.5) / counts[cell])
-            before, now = 1.0, first
-            for order in range(MOST_COSINES):
-                sums[gene[cell, ranking[cell, rank]], order] += np.sqrt(2) * now
-                before, now = now, 2 * first * now - before
-
-
-@compiled
-def _add_pairs(
-    gene: Integers,
-    counts: Integers,
-    upwards: Integers,
-    molecules: Floats,
-    variance: Floats,
-    pairs: Floats,
-) -> None:
-    """Tiles are strips along x, each cut along y. Also adds the moments of the cosines' sums."""
-    own, number = np.zeros(len(molecules), np.int64), np.zeros(len(molecules), np.int64)
-    present = np.empty(len(molecules), np.int64)
-    for cell in range(len(counts)):
-        total, n_present = counts[cell], 0
-        if total <= MOST_COSINES:
-            continue
-        for g in gene[cell, :total]:
-            if own[g] == 0:
-                present[n_present], number[g] = g, n_present
-                n_present += 1
-            own[g] += 1
-        for tiling, side in enumerate(TILES_A_SIDE):
-            if total < LEAST_IN_A_TILE * side * side:
-                break
-            tiles = np.zeros((n_present + 1, side, side), np.int32)  # the last is of all genes
-            seen, all_pairs = np.zeros(side, np.int64), 0
-            for slot in upwards[cell, :total]:
-                strip, g = slot * side // total, gene[cell, slot]
-                row = min(seen[strip] * side * side // total, side - 1)
-                seen[strip] += 1
-                pairs[tiling, g, 0] += tiles[number[g], strip, row]
-                all_pairs += tiles[-1, strip, row]
-                tiles[number[g], strip, row] += 1
-                tiles[-1, strip, row] += 1
-            chance = 2 * all_pairs / (total * (total - 1))
-            for g in present[:n_present]:
-                n, rest = own[g], total - own[g]
-                mean = chance * n * (n - 1) / 2
-                pair_variance = (
-                    mean * (1 - chance) * rest * (rest - 1) / ((total - 2) * (total - 3))
-                )
-                pairs[tiling, g, 1] += mean
-                pairs[tiling, g, 2] += pair_variance
-                pairs[tiling, g, 3] += pair_variance * (
-                    1 + 2 * chance * ((n - 2) * rest / total - 1)
-                )
-        for g in present[:n_present]:
-            molecules[g] += own[g]
-            variance[g] += own[g] * (total - own[g]) / (total - 1)
-            own[g] = 0
+def _z_score(share: Floats, expected: Floats, n: Floats) -> Floats:
+    """The signed root of a binomial deviance."""
+    share, expected = share.clip(0, 1), expected.clip(1e-3, 1 - 1e-3)
+    deviance = 2 * n * (rel_entr(share, expected) + rel_entr(1 - share, 1 - expected))
+    return np.sign(share - expected) * np.sqrt(abs(deviance))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -49,10 +49,22 @@ _SAMPLED_MOLECULES, _QUERIED_MOLECULES = 12_000, 4_000
 _NEAR, _FAR = 6, 12
 # Repeated detections are left in where they affect less than this share of the molecules.
 _LEAST_REPEATED = 0.02
+# Repeats affect every gene: those with the fewest still have this share of the mean.
+_LEAST_IN_ANY_GENE = 0.25
+# A molecule that is detected again and again, each time with one probability, has a geometric
+# number of repeats. Groups whose size varies this many times more are foci among single molecules.
+_MOST_DISPERSED = 1.5
+# A gene is alone in a cell if it has this share of the molecules.
+ALONE = 0.9
+# The repeats of such a gene are sought within half of this share of the cell's size, or of this
+# many mean spacings of its molecules.
+_REACH, _REACH_SPACINGS = 0.05, 4
 # With more distinct values than this, z is taken to be continuous.
 _MOST_PLANES = 200
 
+MergeRepeats = Literal["auto"] | bool
 _Cell = tuple[CellPoints, slice]
+_Detections = tuple[Floats, NDArray[np.uint16]]  # a cell's positions and genes
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,8 @@ class Imaging:
     repeat_radii: dict[int, float] = field(default_factory=dict)
     # Samples whose z is continuous have none.
     plane_spacings: dict[int, float] = field(default_factory=dict)
+    # The step to which x and y were rounded.
+    pixel_sizes: dict[int, float] = field(default_factory=dict)
 
 
 def of_samples(values: dict[int, float], samples: NDArray[np.int64]) -> Floats:
@@ -84,6 +98,7 @@ class Block:
     fill: Floats  # (cells,): the share of the box that the cell covers
     stretch: Floats  # (cells, 2): the log of the cell's size over the box's width and length
     place: Floats  # (cells, nodes), in the table of mean profiles
+    to_nucleus: Floats  # (cells, rows, columns): as `extents.distance`; not positive if unknown
     extents: Extents
     n_strays: int
     n_repeats: int
@@ -120,8 +135,11 @@ def grid_side(molecules: ArrayLike) -> Floats:
     return np.clip(3 * np.asarray(molecules) ** 0.25, 12, 64)
 
 
-def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
-    """Lay the cells on grids. Those that span no area are left out: None if that is all."""
+def prepare_block(points: CellPoints, imaging: Imaging, mark_nuclear: bool = False) -> Block | None:
+    """Lay the cells on grids. Those that span no area are left out: None if that is all.
+
+    With `mark_nuclear`, the lowest bit of a key says whether the molecule is flagged as nuclear.
+    """
     n_given = len(points.x)
     points = points.without_strays(of_samples(imaging.plane_spacings, points.samples) == 0)
     n_strays = n_given - len(points.x)
@@ -134,10 +152,10 @@ def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
         hulls = convex_hulls(points.x, points.y, points.starts)
 
     outlines = from_shapes(points.outlines)
-    extents, keys, misplaced = _lay_out(points, hulls, outlines, imaging)
+    extents, keys, misplaced = _lay_out(points, hulls, outlines, imaging, mark_nuclear)
     if misplaced.any():
         outlines = from_shapes(np.where(misplaced, np.array(None), points.outlines))
-        extents, keys, _ = _lay_out(points, hulls, outlines, imaging)
+        extents, keys, _ = _lay_out(points, hulls, outlines, imaging, mark_nuclear)
     boxes, counts = extents.boxes, points.counts
     if (radii := of_samples(imaging.repeat_radii, points.samples)).any():
         _drop_repeats(keys, counts, radii[:, None] / boxes.sides)
@@ -145,6 +163,8 @@ def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
     _, rows, columns = extents.distance.shape
     shape = (1 if points.z is None else DEPTH_NODES, rows, columns)
     quadrature, fill = extents.quadrature(shape[0])
+    to_nucleus = _nucleus_distances(points, extents, shape)
+    place = extent.places(extents.distance.astype(np.float32), to_nucleus)
     return Block(
         cells=points.cells,
         samples=points.samples,
@@ -154,7 +174,8 @@ def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
         quadrature=quadrature,
         fill=fill,
         stretch=boxes.stretch(fill),
-        place=np.tile(_places(points, extents, shape), shape[0]),
+        place=np.tile(place.astype(np.float16).astype(np.float32), shape[0]),
+        to_nucleus=to_nucleus.astype(np.float32),
         extents=extents,
         n_strays=n_strays,
         n_repeats=len(points.x) - int(counts.sum()),
@@ -163,7 +184,7 @@ def prepare_block(points: CellPoints, imaging: Imaging) -> Block | None:
 
 
 def _lay_out(
-    points: CellPoints, hulls: Polygons, outlines: Polygons, imaging: Imaging
+    points: CellPoints, hulls: Polygons, outlines: Polygons, imaging: Imaging, mark_nuclear: bool
 ) -> tuple[Extents, Keys, Flags]:
     """The cells' extents and sorted keys, and whose outlines miss most of their molecules."""
     counts, outlined = points.counts, outlines.sizes > 0
@@ -176,6 +197,11 @@ def _lay_out(
     keys = np.full((len(counts), counts.max()), PADDING)
     occupied = np.zeros((len(counts), *shape[1:]), bool)
     _fill_keys(points, boxes, keys, occupied)
+    if mark_nuclear:
+        filled = keys != PADDING
+        keys[filled] &= ~np.uint64(1)
+        if points.in_nucleus is not None:
+            keys[filled] |= points.in_nucleus == 1
     keys.sort(axis=1)
 
     distance = distance_grids(edges, boxes, shape)
@@ -228,8 +254,8 @@ def _depths(points: CellPoints, imaging: Imaging) -> tuple[Floats, Floats, NDArr
     return low - pad, span + 2 * pad, planes.astype(np.int64)
 
 
-def _places(points: CellPoints, extents: Extents, shape: Shape) -> Floats:
-    """The nodes' places in the mean profiles. A nucleus is its outline, or its molecules' hull."""
+def _nucleus_distances(points: CellPoints, extents: Extents, shape: Shape) -> Floats:
+    """From each node to the nucleus, which is its outline or else its molecules' hull."""
     n_cells = len(points.cells)
     nuclei, gap = from_shapes(points.nuclei), np.zeros(n_cells)
     if points.in_nucleus is not None and not nuclei.sizes.all():
@@ -238,9 +264,7 @@ def _places(points: CellPoints, extents: Extents, shape: Shape) -> Floats:
         from_flags = (nuclei.sizes == 0) & (flagged.counts >= _LEAST_NUCLEAR_MOLECULES)
         gap = from_flags * hull_gap(hulls, flagged.counts) / extents.boxes.size
         nuclei = hulls.where(from_flags, nuclei)
-    to_nucleus = distance_grids(nuclei, extents.boxes, shape) + gap[:, None, None]
-    place = extent.places(extents.distance.astype(np.float32), to_nucleus)
-    return place.astype(np.float16).astype(np.float32)
+    return distance_grids(nuclei, extents.boxes, shape) + gap[:, None, None]
 
 
 def _fill_keys(points: CellPoints, boxes: Boxes, keys: Keys, occupied: Flags) -> None:
@@ -307,8 +331,10 @@ def _drop_repeats(keys: Keys, counts: Integers, radii: Floats) -> None:
         counts[cell] = kept
 
 
-def estimate_imaging(blocks: Sequence[CellPoints], counted: Collection[int] = ()) -> Imaging:
-    """Find each sample's repeated detections and imaging planes.
+def estimate_imaging(
+    blocks: Sequence[CellPoints], counted: Collection[int] = (), merge: MergeRepeats = "auto"
+) -> Imaging:
+    """Find each sample's repeated detections, imaging planes and pixels.
 
     In the `counted` samples, molecules at one place come from a row's count, and are all kept.
     """
@@ -327,11 +353,18 @@ def estimate_imaging(blocks: Sequence[CellPoints], counted: Collection[int] = ()
             f"{'this input' if len(flat) == len(by_sample) else 'some samples'} it is constant. "
             "Fit with dimensions=2."
         )
-    detected = {name: cells for name, cells in by_sample.items() if name not in counted}
-    return Imaging(
-        {name: radius for name, cells in detected.items() if (radius := _repeat_radius(cells))},
-        {name: step for name, cells in by_sample.items() if (step := _plane_spacing(cells))},
-    )
+    imaging = Imaging()
+    for name, cells in by_sample.items():
+        if step := _plane_spacing(cells):
+            imaging.plane_spacings[name] = step
+        if not (first := _first_cells(cells)):
+            continue
+        pixel = imaging.pixel_sizes[name] = _pixel_size(first)
+        if merge and name not in counted:
+            radius, like_repeats = _twins(first, pixel)
+            if radius and (like_repeats or merge != "auto"):
+                imaging.repeat_radii[name] = radius
+    return imaging
 
 
 def _is_flat(cell: _Cell) -> bool:
@@ -348,40 +381,117 @@ def _plane_spacing(sample: Sequence[_Cell]) -> float:
     return float(np.median(np.diff(levels)))
 
 
-def _repeat_radius(sample: Sequence[_Cell]) -> float:
-    """The distance within which one molecule is detected again, or 0 if none is.
+def _pixel_size(cells: Sequence[_Detections]) -> float:
+    """The least step between a typical cell's values of x."""
+    steps = [np.diff(np.unique(places[:, 0])) for places, _ in cells]
+    return float(np.median([step.min() if len(step) else 0 for step in steps]))
 
-    In any smooth pattern a molecule shares its gene with its nearest neighbour about as often
-    as with its tenth. Repeated detections show as an excess among the very nearest.
+
+def _twins(cells: Sequence[_Detections], pixel: float) -> tuple[float, bool]:
+    """The distance within which molecules have twins of their gene, or 0 if they have none.
+
+    Also whether the twins look like repeated detections, and not like foci.
     """
-    cells = _cells(sample)
-    if not cells:
-        return 0.0
+    genes = [gene for _, gene in cells]
+    n_leading = sum(np.unique(gene, return_counts=True)[1].max() for gene in genes)
+    if n_leading >= ALONE * sum(map(len, genes)):
+        return _twins_of_one_gene(cells, pixel)
+    return _twins_among_genes(cells)
+
+
+def _twins_among_genes(cells: Sequence[_Detections]) -> tuple[float, bool]:
+    """In a smooth pattern, the nearest neighbour shares a molecule's gene as often as the tenth.
+
+    Twins show as an excess among the very nearest.
+    """
     stride = max(sum(len(gene) for _, gene in cells) // _QUERIED_MOLECULES, 1)
-    distances, alike, random = [], [], np.random.default_rng(0)
-    for places, gene in cells:
+    trees, random = [], np.random.default_rng(0)
+    for places, _ in cells:
         # Coordinates in whole pixels tie, and a tie must not favour the molecule or its gene.
         places = places + random.normal(0, 1e-7 * np.ptp(places, axis=0).max(), places.shape)
-        tree = KDTree(places, balanced_tree=False)
-        distance, neighbour = tree.query(places[::stride], k=_FAR + 1)
-        distances.append(distance[:, 1 : _NEAR + 1])
-        alike.append(gene[neighbour[:, 1:]] == gene[::stride, None])
-    same = np.vstack(alike)
+        trees.append(KDTree(places, balanced_tree=False, compact_nodes=False))
+
+    def neighbours(k: int) -> tuple[Floats, Integers]:
+        """The distances to k neighbours, and the genes of the molecule and of those."""
+        found = [tree.query(tree.data[::stride], k + 1) for tree in trees]
+        genes = [gene[rows] for (_, gene), (_, rows) in zip(cells, found, strict=True)]
+        return np.vstack([distance[:, 1:] for distance, _ in found]), np.vstack(genes)
+
+    # With many genes, the nearest neighbour alone can rule twins out.
+    if np.equal(*neighbours(1)[1].T).mean() < _LEAST_REPEATED:
+        return 0.0, False
+    distance, gene = neighbours(_FAR)
+    same = gene[:, 1:] == gene[:, :1]
     excess = same[:, :_NEAR] - same[:, _NEAR + 2 :].mean(axis=1, keepdims=True)
     nearest = excess[:, 0] - excess[:, _NEAR // 2 :].mean(axis=1)
     if nearest.mean() < max(_LEAST_REPEATED, 4 * nearest.std() / np.sqrt(len(nearest))):
-        return 0.0
-    distance = np.vstack(distances).ravel()
-    order = np.argsort(distance, kind="stable")
+        return 0.0, False
+    near = distance[:, :_NEAR].ravel()
+    order = np.argsort(near, kind="stable")
     # The radius ends where fewer than half of the same-gene pairs are more than chance gives.
     gain = np.cumsum((2 * excess - same[:, :_NEAR]).ravel()[order])
-    # The margin takes in twins that all lie one fixed step apart.
-    return float(max(1.02 * distance[order[gain.argmax()]], 1e-3 * np.median(distance)))
+    radius = _with_margin(near[order[gain.argmax()]], near)
+
+    n_twins = (same & (distance <= radius)).sum(axis=1)
+    on_left = np.concatenate([np.arange(0, tree.n, stride) < tree.n / 2 for tree in trees])
+    least = _least_twinned(gene[:, 0], n_twins > 0, on_left)
+    in_every_gene = excess[least, 0].sum() > _LEAST_IN_ANY_GENE * excess[:, 0].mean() * least.sum()
+    return radius, bool(in_every_gene) and not _are_foci(n_twins[least])
 
 
-def _cells(sample: Sequence[_Cell]) -> list[tuple[Floats, NDArray[np.uint16]]]:
+def _least_twinned(gene: Integers, twinned: Flags, on_left: Flags) -> Flags:
+    """The molecules of the half of the genes with the fewest twins, in the cells' other halves."""
+    chosen = np.zeros(len(gene), bool)
+    _, gene = np.unique(gene, return_inverse=True)
+    for half in (on_left, ~on_left):
+        n_seen = np.bincount(gene, half)
+        share = np.bincount(gene, half & twinned) / np.maximum(n_seen, 1)
+        chosen |= ~half & (share <= np.median(share[n_seen > 0]))[gene]
+    return chosen
+
+
+def _twins_of_one_gene(cells: Sequence[_Detections], pixel: float) -> tuple[float, bool]:
+    """With no other gene to compare with, twins show as pairs far denser than further out."""
+    random = np.random.default_rng(0)
+    spacings = [(np.sqrt(np.ptp(xy, axis=0).prod()), np.sqrt(len(xy))) for xy, _ in cells]
+    reach = np.median([size * min(_REACH, _REACH_SPACINGS / n) for size, n in spacings])
+    pairs, distances, n_molecules = [], [], 0
+    for places, _ in cells:
+        # Molecules that share a pixel by chance are spread over it again.
+        places = places + random.uniform(0, pixel, places.shape)
+        found = KDTree(places, balanced_tree=False).query_pairs(reach, output_type="ndarray")
+        pairs.append(found + n_molecules)
+        distances.append(np.hypot(*(places[found[:, 0]] - places[found[:, 1]]).T))
+        n_molecules += len(places)
+    distance = np.concatenate(distances)
+    near = np.sort(distance[distance <= reach / 2])
+    if not len(near):
+        return 0.0, False
+    # The ring beyond half the reach has three quarters of its area.
+    by_chance = (len(distance) - len(near) + 1) * (near / reach) ** 2 / 0.75
+    gain = np.arange(1, len(near) + 1) - 2 * by_chance
+    last = gain.argmax()
+    if 2 * gain[last] < max(_LEAST_REPEATED * n_molecules, 8 * np.sqrt(last + 1)):
+        return 0.0, False
+    radius = _with_margin(near[last], np.array(reach))
+    n_twins = np.bincount(np.vstack(pairs)[distance <= radius].ravel(), minlength=n_molecules)
+    return radius, not _are_foci(n_twins)
+
+
+def _with_margin(radius: float, distances: Floats) -> float:
+    """The margin takes in twins that all lie one fixed step apart, or at one place."""
+    return float(max(1.02 * radius, 1e-3 * np.median(distances)))
+
+
+def _are_foci(n_twins: Integers) -> bool:
+    """With a geometric number of repeats of mean m, a detection has 2 m twins on average."""
+    repeats = 1 / np.mean(1 / (1 + n_twins)) - 1
+    return bool(n_twins.mean() > _MOST_DISPERSED * 2 * repeats)
+
+
+def _first_cells(sample: Sequence[_Cell]) -> list[_Detections]:
     """The positions and genes of the first cells, in an order that the input's does not change."""
-    found: list[tuple[Floats, NDArray[np.uint16]]] = []
+    found: list[_Detections] = []
     n_molecules = 0
     for points, rows in sample:
         x, y, gene = points.x[rows], points.y[rows], points.gene[rows]
