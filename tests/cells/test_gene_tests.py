@@ -61,7 +61,9 @@ def ten_patterned(pattern, share, n_cells, molecules, **options):
 def test_the_moments_are_those_of_every_possible_draw():
     # One cell of 12 molecules for each way to give 3 of them to gene "a". Some lie close.
     random = np.random.default_rng(0)
-    x, y = np.repeat(random.random((2, 4)), 3, axis=1) + random.normal(0, 0.005, (2, 12))
+    x, y = np.repeat([[0, 1, 0.3, 0.4], [0, 0, 1, 0.4]], 3, axis=1) + random.normal(
+        0, 0.005, (2, 12)
+    )
     draws = [np.isin(np.arange(12), chosen) for chosen in combinations(range(12), 3)]
     cells = pd.DataFrame({"x": np.tile(x, len(draws)), "y": np.tile(y, len(draws))})
     cells["gene"], cells["cell"] = np.where(np.ravel(draws), "a", "b"), cells.index // 12
@@ -177,6 +179,11 @@ def test_tight_foci_are_named_and_merged_only_on_request(n_genes, n_focal):
         assert merged.loc[0, "pattern"] == "even"
 
 
+def test_the_molecules_of_a_row_with_a_count_are_no_focus():
+    table = fl.simulate_cells(20, 30, molecules=300, patterns=["uniform"]).molecules
+    assert (test_genes(table.assign(count=1 + table.index % 3))["q_value"] > 0.05).all()
+
+
 def test_repeats_are_kept_on_request(tmp_path):
     once = fl.simulate_cells(4, 10, molecules=300).molecules
     table = repeat_detections(once, 2, 0.02)
@@ -193,7 +200,8 @@ def test_even_genes_that_are_alone_have_no_pattern(extra, decimals):
     cells = fl.simulate_cells(300, 1, molecules=60, patterns=["uniform"])
     table = repeat_detections(cells.molecules, extra, 0.05).round(decimals)
     found = test_genes(table.assign(gene=table["cell"].cat.codes // 2), outlines=cells.outlines)
-    assert holds_its_level(found["p_value"])
+    assert (found["p_value"] < 0.05).mean() < 0.07
+    assert found["p_value"].median() < 0.8
     assert set(found["pattern"]) == {"even"}
 
 

@@ -19,7 +19,8 @@ from factorloom.cells.arrays import Flags, Floats, Integers, Summable
 from factorloom.cells.geometry.blocks import ALONE, Block, Imaging, of_samples, prepare_block
 from factorloom.cells.geometry.hulls import CellPoints
 from factorloom.cells.kernels import PADDING, PLANE_STEPS, X_SHIFT, Y_SHIFT, Keys
-from factorloom.compiling import compiled
+from factorloom.cells.settings import FEWEST_MOLECULES
+from factorloom.compiling import compiled, vectorised
 from factorloom.parallel import uniform_of
 from factorloom.polygons import from_shapes, signed_distances
 
@@ -42,6 +43,7 @@ SPACED, UNPAIRED = 1.5, 2.0
 FEWEST_EVEN, EVEN_PER_MOLECULE = 256, 4
 # The steps of Roberts's sequence, which fills a cube more evenly than random points do.
 EVEN_STEPS = 1.2207440846057596 ** -np.arange(1.0, 4)
+# Ranks are read from a histogram.
 RANK_BINS = 128
 
 
@@ -99,7 +101,8 @@ class Points:
     nuclear: Flags
 
     def take(self, chosen: Flags | Integers) -> "Points":
-        return Points(**{name: values[chosen] for name, values in vars(self).items()})
+        index = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
+        return Points(**{name: values[index] for name, values in vars(self).items()})
 
     def radius(self) -> Floats:
         """From 0 at the nucleus, or the centre, to 1 at the cell's edge."""
@@ -151,13 +154,13 @@ class Cells:
         cell, slot = np.nonzero(filled)
         keys = keys[filled]
         depth, down, across = kernels.positions_of(keys)
-        points = self._points(cell, across, down, *values.T[:3])
+        points = self._points(cell, across, down, *np.ascontiguousarray(values.T[:3]))
         x, y = (uniform_of(keys + slot.astype(np.uint64), seed) - 0.5 for seed in (0, 1))
         return replace(
             points,
             row=first_rows[cell] + kernels.genes_of(keys),
-            x=points.x + blur[cell] * x,
-            y=points.y + blur[cell] * y,
+            x=points.x + (blur[cell] * x).astype(np.float32),
+            y=points.y + (blur[cell] * y).astype(np.float32),
             depth=depth,
             nuclear=(keys & 1).astype(bool),
         )
@@ -210,16 +213,17 @@ class Counts:
     """The entries of the sparse matrix of counts, rows by cells, and the sums over them."""
 
     def __init__(self, points: Points, n_cells: int) -> None:
-        is_first = (np.diff(points.row, prepend=-1) != 0) | (np.diff(points.cell, prepend=-1) != 0)
+        is_first = np.ones(len(points.row), bool)
+        is_first[1:] = (points.row[1:] != points.row[:-1]) | (points.cell[1:] != points.cell[:-1])
         self.starts = np.append(np.flatnonzero(is_first), len(is_first))
         self.of_point = np.cumsum(is_first) - 1
         self.n = np.diff(self.starts).astype(float)
-        self.cell = points.cell[is_first]
+        self.cell, rows = points.cell[self.starts[:-1]], points.row[self.starts[:-1]]
         self.cell_totals = np.bincount(points.cell, minlength=n_cells)
         self.total = self.cell_totals[self.cell].astype(float)
-        seen = np.bincount(points.row) > 0
+        seen = np.bincount(rows) > 0
         self.rows = np.flatnonzero(seen)
-        self.row = (np.cumsum(seen) - 1)[points.row[is_first]]
+        self.row = (np.cumsum(seen) - 1)[rows]
         self.row_of_point = self.row[self.of_point]
 
     def by_row(self, values: Floats, entries: Flags | slice = slice(None)) -> Floats:
@@ -251,9 +255,9 @@ def _scatter(
     values: Floats, source: Integers, weights: Floats, target: Integers, sums: Floats
 ) -> None:
     for entry in range(len(source)):
-        row, into = values[source[entry]], sums[target[entry]]
-        for column in range(len(row)):
-            into[column] += weights[entry] * row[column]
+        row, into, weight = np.uint64(source[entry]), np.uint64(target[entry]), weights[entry]
+        for column in range(values.shape[1]):
+            sums[into, column] += weight * values[row, column]
 
 
 def gene_sums(
@@ -268,6 +272,7 @@ def gene_sums(
     flagged = np.maximum.reduceat(given.in_nucleus, given.starts[:-1]) >= 0
     cells = Cells(block, flagged[np.isin(given.cells, block.cells)])
     repeat = of_samples(imaging.repeat_radii, block.samples) / cells.unit
+    repeat[repeat > 0] += 2 / PLANE_STEPS  # the keys' rounding
     # Molecules that share a pixel would pass for foci, unless they are merged.
     pixel = of_samples(imaging.pixel_sizes, block.samples) / cells.unit * (repeat == 0)
     blur = np.maximum(pixel, 1 / PLANE_STEPS)
@@ -282,18 +287,20 @@ def gene_sums(
         merged = Counts(molecules, cells.n)
         # Twins are the pairs in a disc, less those in a ring of the same area around it.
         radii = UNPAIRED * repeat[counts.cell, None] * np.sqrt([0, 1, 2])
-        description["twins"] = counts.by_row(_pairs(detections, counts.starts, radii)[0] @ [1, -1])
+        close = _pairs(detections.x, detections.y, counts.starts, radii)[0]
+        description["twins"] = counts.by_row(2 * close[:, 0] - close[:, 1])
     description |= _shape_sums(cells, molecules, merged, UNPAIRED * repeat)
 
     others = even = NO_SUMS
     if against != "even":
         # Merging within genes thins abundant ones most, just where the cell is crowded. So
         # gradients keep every detection, and for pairs the genes play no part in what is kept.
-        spaced = detections
+        spaced, of_spaced = detections, counts
         if repeat.any():
             spaced = detections.take(_spaced_out(detections, detections.cell, SPACED * repeat))
+            of_spaced = Counts(spaced, cells.n)
         others = gradients_against_others(cells, detections, counts, repeat == 0)
-        others += patches_against_others(cells, spaced, UNPAIRED * repeat)
+        others += patches_against_others(cells, spaced, of_spaced, UNPAIRED * repeat)
     if against != "others":
         chosen = (counts.n >= ALONE * counts.total) | (against == "even")
         description["alone"] = counts.by_row(merged.n * chosen)
@@ -339,13 +346,15 @@ def _zone(cells: Cells, points: Points) -> Integers:
 
 def _partitions(cells: Cells, points: Points) -> dict[str, tuple[Integers, int]]:
     """Each point's part in several partitions of its cell, and their numbers of parts."""
-    return {
+    partitions = {
         "zones": (_zone(cells, points), 2 * N_ZONES),
         "nucleus": (np.where(cells.flagged[points.cell], ~points.nuclear, 2), 3),
         "protrusion": ((~points.protruding()).astype(int), 2),
-        # The top, a middle plane, and the bottom.
-        "depth": ((points.depth < 0.499).astype(int) + (points.depth < 0.501), 3),
     }
+    if cells.has_depth:
+        # The top, a middle plane, and the bottom.
+        partitions["depth"] = (points.depth < 0.499).astype(int) + (points.depth < 0.501), 3
+    return partitions
 
 
 def _zone_sums(cells: Cells, points: Points, counts: Counts) -> dict[str, Floats]:
@@ -365,8 +374,6 @@ def _zone_sums(cells: Cells, points: Points, counts: Counts) -> dict[str, Floats
             area[:] = 0.5, 0, 0.5
         even = counts.over_cells(counts.n, area)
         sums[name] = np.stack([found, np.maximum(others, 0), even], axis=1)
-    if not cells.has_depth:
-        del sums["depth"]
     return sums
 
 
@@ -387,7 +394,7 @@ def _shape_sums(
     points = points.take(several[counts.of_point])
     starts = np.append(0, np.cumsum(n)).astype(int)
     radii = np.maximum(np.append(0, FOCUS_RADII), unpaired[:, None])
-    close = _pairs(points, starts, radii[cell])[0]
+    close = np.diff(_pairs(points.x, points.y, starts, radii[cell])[0], prepend=0)
     n_pairs = n * (n - 1) / 2
     ring_areas = np.pi * np.diff(radii**2)[cell]
 
@@ -427,28 +434,27 @@ def gradients_against_others(
     return _gradients(counts, scores, scores, points.cell, second, third)
 
 
-def patches_against_others(cells: Cells, points: Points, unpaired: Floats) -> RowSums:
+def patches_against_others(
+    cells: Cells, points: Points, counts: Counts, unpaired: Floats
+) -> RowSums:
     """The counts of pairs, under the same draw."""
-    if (too_few := np.bincount(points.cell) < 4).any():
-        points = points.take(~too_few[points.cell])
-    if not len(points.cell):
+    several = (counts.n > 1) & (counts.total >= FEWEST_MOLECULES)
+    if not several.any():
         return NO_SUMS
-    counts = Counts(points, cells.n)
-    n, total = counts.n, counts.total
-    several = n > 1
-    n, total, cell = n[several], total[several], counts.cell[several]
-    paired, starts = several[counts.of_point], np.append(0, np.cumsum(n)).astype(int)
-    own = points.take(paired)
+    n, total, cell = counts.n[several], counts.total[several], counts.cell[several]
+    paired = np.flatnonzero(several[counts.of_point])
+    starts = np.append(0, np.cumsum(n)).astype(int)
+    own, run = points.take(paired), np.repeat(np.arange(len(n)), np.diff(starts))
     radii = _tested_radii(counts.cell_totals, unpaired)
     order = _along_x(points, points.cell)
     cell_starts = np.append(0, np.cumsum(counts.cell_totals))
-    degrees = list(_pairs(points.take(order), cell_starts, radii)[1].cumsum(axis=1).T)
-    found = list(_pairs(own, starts, radii[cell])[0].cumsum(axis=1).T)
+    degrees = list(_pairs(points.x[order], points.y[order], cell_starts, radii)[1])
+    found = list(_pairs(own.x, own.y, starts, radii[cell])[0].T)
     for tile, n_tiles in _tilings(cells, points):
         in_cell = points.cell * n_tiles + tile
         degrees.append(np.bincount(in_cell)[in_cell] - 1)
-        shared, sizes = np.unique((counts.of_point * n_tiles + tile)[paired], return_counts=True)
-        found.append(np.bincount(shared // n_tiles, sizes * (sizes - 1) / 2, len(several))[several])
+        shared, sizes = np.unique(run * n_tiles + tile[paired], return_counts=True)
+        found.append(np.bincount(shared // n_tiles, sizes * (sizes - 1) / 2))
     pairs = []
     for count, degree in zip(found, degrees, strict=True):
         edges = np.bincount(points.cell, degree)[cell] / 2
@@ -476,7 +482,7 @@ def against_even(cells: Cells, detections: Points, points: Points, unpaired: Flo
     counts = Counts(points, cells.n)
     n = counts.n
     radii = _tested_radii(most, unpaired)[counts.cell]
-    found = _pairs(points, counts.starts, radii)[0].cumsum(axis=1)
+    found = _pairs(points.x, points.y, counts.starts, radii)[0]
     # Near the edge a disc holds less of the cell, so this chance errs on the safe side.
     chance = np.pi * (radii[:, 1:] ** 2 - radii[:, :1] ** 2) / area[counts.cell, None]
     mean = chance * (n * (n - 1) / 2)[:, None]
@@ -521,7 +527,7 @@ def _gradients(
     n_cells = len(counts.cell_totals)
     size = np.maximum(np.bincount(cell, minlength=n_cells), 1)[:, None]
     mean = add_up(reference, cell, n_cells) / size
-    centred = reference - mean[cell]
+    centred = reference - mean.astype(np.float32).take(cell, axis=0)
     squares = centred * centred
     variance, skew = (add_up(each, cell, n_cells) / size for each in (squares, squares * centred))
     sums = [
@@ -582,7 +588,7 @@ def _whiten(x: Floats, y: Floats, xx: Floats, xy: Floats, yy: Floats) -> tuple[F
 def _dipoles(u: Floats, v: Floats, starts: Integers) -> tuple[Floats, Floats]:
     """For each run of points, the sum of the dot products of its pairs, and that of the squares."""
     run = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
-    sum_u, sum_v, squares = (np.bincount(run, each) for each in (u, v, u * u + v * v))
+    sum_u, sum_v, squares = (add_up(each, run, len(starts) - 1) for each in (u, v, u * u + v * v))
     return (sum_u**2 + sum_v**2 - squares) / 2, squares
 
 
@@ -590,14 +596,33 @@ def _ranks(
     values: Floats, group: Integers, reference: Floats, its_group: Integers, n_groups: int
 ) -> Floats:
     """The share of its group's reference that lies below each value, all being from 0 to 1."""
+    bins, its_bins = (
+        np.clip(v * RANK_BINS, 0, RANK_BINS - 1).astype(np.uint8) for v in (values, reference)
+    )
+    ranks = np.empty(len(values), np.float32)
+    _rank_bins(
+        bins, group, its_bins, its_group, np.zeros((n_groups, RANK_BINS + 1), np.int32), ranks
+    )
+    return ranks
 
-    def bins(values: Floats, group: Integers) -> Integers:
-        return group * RANK_BINS + np.clip(values * RANK_BINS, 0, RANK_BINS - 1).astype(int)
 
-    counts = np.bincount(bins(reference, its_group), minlength=n_groups * RANK_BINS)
-    counts = counts.reshape(n_groups, RANK_BINS).astype(np.float32)
-    below = counts.cumsum(axis=1)
-    return ((below - counts / 2) / np.maximum(below[:, -1:], 1)).ravel()[bins(values, group)]
+@compiled
+def _rank_bins(
+    bins: Integers,
+    group: Integers,
+    its_bins: Integers,
+    its_group: Integers,
+    below: Integers,
+    ranks: Floats,
+) -> None:
+    for point in range(len(its_bins)):
+        below[its_group[point], its_bins[point] + 1] += 1
+    for row in below:
+        for at in range(RANK_BINS):
+            row[at + 1] += row[at]
+    for point in range(len(bins)):
+        own, at = group[point], bins[point]
+        ranks[point] = (below[own, at] + below[own, at + 1]) / (2 * max(below[own, RANK_BINS], 1))
 
 
 def _tilings(cells: Cells, points: Points) -> Iterator[tuple[Integers, int]]:
@@ -647,32 +672,41 @@ def _thin(x: Floats, y: Floats, group: Integers, radius: Floats, kept: Flags) ->
                 break
 
 
-def _pairs(points: Points, starts: Integers, radii: Floats) -> tuple[Floats, Floats]:
-    """The pairs in each ring between `radii` (runs, rings + 1): of each run, and of each point.
+def _pairs(x: Floats, y: Floats, starts: Integers, radii: Floats) -> tuple[Floats, Floats]:
+    """The pairs beyond the first of `radii` (runs, 1 + radii), and within each of the others.
 
-    The points of a run are in order of x.
+    Returns those of each run, (runs, radii), and of each point, (radii, points). The points of a
+    run are in order of x.
     """
-    of_points = np.zeros((len(points.x), radii.shape[1] - 1))
-    of_runs = np.zeros((len(radii), radii.shape[1] - 1))
-    _count_pairs(points.x, points.y, starts, radii**2, of_runs, of_points)
-    return of_runs, of_points
+    x, y, radii = (each.astype(np.float32) for each in (x, y, radii))
+    of_runs = np.zeros((radii.shape[1] - 1, len(radii)))
+    of_points = np.zeros((len(of_runs), len(x)), np.float32)
+    least, *others = np.ascontiguousarray(radii.T)
+    for most, pairs, degrees in zip(others, of_runs, of_points, strict=True):
+        _count_pairs(x, y, starts, least, most, pairs, degrees)
+    return of_runs.T, of_points
 
 
-@compiled
+@vectorised
 def _count_pairs(
-    x: Floats, y: Floats, starts: Integers, squares: Floats, of_runs: Floats, of_points: Floats
+    x: Floats,
+    y: Floats,
+    starts: Integers,
+    least: Floats,
+    most: Floats,
+    pairs: Floats,
+    degrees: Floats,
 ) -> None:
-    for run in range(len(squares)):
-        least, most = squares[run, 0], squares[run, -1]
+    for run in range(len(pairs)):
+        low, high, end = least[run] ** 2, most[run] ** 2, starts[run]
         for point in range(starts[run], starts[run + 1]):
-            for other in range(point + 1, starts[run + 1]):
-                dx, dy = x[other] - x[point], y[other] - y[point]
-                if dx * dx >= most:
-                    break
-                if least <= dx * dx + dy * dy < most:
-                    ring = 0
-                    while dx * dx + dy * dy >= squares[run, ring + 1]:
-                        ring += 1
-                    of_runs[run, ring] += 1
-                    of_points[point, ring] += 1
-                    of_points[other, ring] += 1
+            x0, y0, found = x[point], y[point], np.float32(0)
+            while end < starts[run + 1] and x[end] - x0 <= most[run]:
+                end += 1
+            for other in range(np.uint64(point + 1), np.uint64(end)):
+                square = (x[other] - x0) ** 2 + (y[other] - y0) ** 2
+                close = np.float32((low <= square) & (square < high))
+                degrees[other] += close
+                found += close
+            degrees[point] += found
+            pairs[run] += found

@@ -5,7 +5,7 @@ spread. The profile and the word describe the gene itself. Equation numbers refe
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
 from typing import Literal
@@ -296,11 +296,15 @@ def _survey(
     share = 1 if max_molecules is None else min(max_molecules / store.counts.sum(), 1)
     n_blocks = max(int(np.ceil(share * len(store.plan))), 1)
     chosen = ((np.arange(n_blocks) + 0.5) * len(store.plan) / n_blocks).astype(int)
-    measure = partial(gene_sums, imaging, len(store.genes), of_cell, against)
-    sums = reduce(add, map_blocks(measure, store, chosen.tolist(), "Testing genes in cells"))
     notes = list(store.notes)
     if imaging.repeat_radii:
         notes.append("Repeated detections of one molecule were tested as one.")
+    if store.selection.merge_repeats:
+        # The molecules of a row with a count lie at one place, and would pass for a focus.
+        radii = {name: imaging.pixel_sizes.get(name, 1e-9) / 3 for name in store.counted}
+        imaging = replace(imaging, repeat_radii=imaging.repeat_radii | radii)
+    measure = partial(gene_sums, imaging, len(store.genes), of_cell, against)
+    sums = reduce(add, map_blocks(measure, store, chosen.tolist(), "Testing genes in cells"))
     return _Survey(sums, store.genes, groups, CLEANING_ERROR * store.foreign_share, notes)
 
 
@@ -399,6 +403,8 @@ class Description:
         with_nucleus, without = sums["zones"][..., :N_ZONES], sums["zones"][..., N_ZONES:]
         self.from_nucleus = with_nucleus[:, 0].sum(axis=1) >= without[:, 0].sum(axis=1)
         self.zones = np.where(self.from_nucleus[:, None, None], with_nucleus, without)
+        share, _, area = _shares(self.zones).swapaxes(0, 1)
+        self.density = share / area
         self.detections = sums["zones"][:, 0].sum(axis=1)
         # Repeated detections raise the variance of a sum over them this many times.
         twins = np.maximum(sums.get("twins", 0), 0)
@@ -447,18 +453,12 @@ class Description:
             if word == "nuclear":
                 shares[:, 2] = np.minimum(shares[:, 2], LARGEST_NUCLEUS)
             n, share, area = partition[:, 0].sum(axis=1) * self.worth, shares[:, 0], shares[:, 2]
-            z = _z_score(share, area, n)
-            if word == "peripheral":
-                # Half of the score must be against the next ring, or the gene avoids the middle.
-                z = np.minimum(z, 2 * self._outermost_over_next())
-            if word == "perinuclear":
-                nucleus, _, its_area = _shares(self.zones)[..., 0].T
-                z *= share * its_area >= nucleus * area
-            denser = LEAST_ODDS * area / (1 + (LEAST_ODDS - 1) * area)
-            z *= _z_score(share, denser, n) > NAMED
+            z = self._against_area(word, share, area, n)
             names.append(word)
             distinct.append(np.minimum(z, _z_score(share, self.of_reference(shares), n)))
-            strong.append(z * (_z_score(share, area + MOST_MOLECULES * (1 - area), n) > NAMED))
+            of_most = _z_score(share, area + MOST_MOLECULES * (1 - area), n) > NAMED
+            # Only flags can show what the test against an even spread did not find.
+            strong.append(z * (of_most & (called | ~self.alone | (word == "nuclear"))))
         # A shift of d standard deviations adds n d^2 to the deviance, and takes two parameters.
         polarity = np.minimum(self.polarity, np.sqrt(2 * dipole / variance))
         z = np.minimum(polarity * np.sqrt(self.detections * self.worth / 2), dipole / variance**0.5)
@@ -469,13 +469,14 @@ class Description:
             table = np.nan_to_num(scores)
             return np.where(table.max(axis=0) > NAMED, np.take(names, table.argmax(axis=0)), "even")
 
-        of_most, apart = best(strong), best(distinct)
+        alike, apart = best(strong), best(distinct)
+        foci = np.array("foci")
         # The first that holds. Foci in the nucleus are nuclear.
-        rules = [
-            (called & (self.in_tight_foci > LEAST_NEIGHBOURS) & (of_most != "nuclear"), "foci"),
+        rules: list[tuple[Flags, np.ndarray]] = [
+            (called & (self.in_tight_foci > LEAST_NEIGHBOURS) & (alike != "nuclear"), foci),
             (called & (apart != "even"), apart),
-            (of_most != "even", of_most),
-            (called & (self.in_loose_foci > LEAST_NEIGHBOURS), "foci"),
+            (alike != "even", alike),
+            (called & (self.in_loose_foci > LEAST_NEIGHBOURS), foci),
         ]
         return np.select([holds for holds, _ in rules], [word for _, word in rules], "even")
 
@@ -498,10 +499,20 @@ class Description:
             regions += [("top", halves, [0]), ("bottom", halves, [1])]
         return regions
 
-    def _outermost_over_next(self) -> Floats:
-        rings = self.zones[..., -2:]
-        share, _, area = _shares(rings)[..., 1].T
-        return _z_score(share, area, rings[:, 0].sum(axis=1) * self.worth)
+    def _against_area(self, word: str, share: Floats, area: Floats, n: Floats) -> Floats:
+        """The z score of a word's region, if it stands out from the regions of other words."""
+        z = _z_score(share, area, n)
+        if word == "perinuclear":
+            z *= share / area >= self.density[:, 0]
+        elif word == "protrusion":
+            z *= _z_score(share, area * self.density[:, -1], n) > NAMED
+        elif word == "peripheral":
+            # Half of the score must be against the next ring, or the gene only avoids the middle.
+            rings = self.zones[..., -2:]
+            outer, _, its_area = _shares(rings)[..., 1].T
+            z = np.minimum(z, 2 * _z_score(outer, its_area, rings[:, 0].sum(axis=1) * self.worth))
+        denser = LEAST_ODDS * area / (1 + (LEAST_ODDS - 1) * area)
+        return z * (_z_score(share, denser, n) > NAMED)
 
     def _focal_neighbours(self, ratio: float) -> Floats:
         """Eq. 4: the neighbours that foci add to a molecule, or 0 if that is unsure.

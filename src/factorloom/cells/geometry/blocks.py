@@ -480,7 +480,7 @@ def _twins_of_one_gene(cells: Sequence[_Detections], pixel: float) -> tuple[floa
 
 def _with_margin(radius: float, distances: Floats) -> float:
     """The margin takes in twins that all lie one fixed step apart, or at one place."""
-    return float(max(1.02 * radius, 1e-3 * np.median(distances)))
+    return max(1.02 * float(radius), 1e-3 * float(np.median(distances)))
 
 
 def _are_foci(n_twins: Integers) -> bool:
