@@ -70,6 +70,9 @@ class FISHFactor(BaseEstimator):
     spillover : "auto", "keep" or a Spillover
         "auto" first removes the molecules that spilled in from cells of other types, and "keep"
         fits all. A fitted `Spillover` lends its types, such as those that it was given.
+    merge_repeats : "auto", True or False
+        Whether close detections of one gene count as one molecule. "auto" merges them where they
+        look like repeated detections, and True also where they look like foci.
     genes : labels, optional
         Fit only these.
     min_mean_count : float
@@ -97,6 +100,9 @@ class FISHFactor(BaseEstimator):
         The share of a gene's molecules from each factor, and its posterior standard deviation.
     genes_ : DataFrame
         Each gene's molecules, leading factor, cluster, and whether its weights are well determined.
+        With `test_genes`, also the columns of `factorloom.test_genes`.
+    genes_by_type_ : DataFrame or None
+        With `test_genes`, in tissue: those columns for each gene in each cell type.
     cells_ : DataFrame
         Each fitted cell's molecules, area, share of each factor, and `fit`: the mean
         leave-one-out log density of its molecules, over that of an even spread. In tissue, also
@@ -144,6 +150,7 @@ class FISHFactor(BaseEstimator):
         dimensions: int = 2,
         smoothness: float = 1.5,
         spillover: Literal["auto", "keep"] | Spillover = "auto",
+        merge_repeats: Literal["auto"] | bool = "auto",
         genes: Collection[str] | None = None,
         min_mean_count: float = 0.0,
         min_molecules: int = 10,
@@ -158,6 +165,7 @@ class FISHFactor(BaseEstimator):
         self.dimensions = dimensions
         self.smoothness = smoothness
         self.spillover = spillover
+        self.merge_repeats = merge_repeats
         self.genes = genes
         self.min_mean_count = min_mean_count
         self.min_molecules = min_molecules
@@ -236,7 +244,9 @@ class FISHFactor(BaseEstimator):
             final = final_pass(
                 store, imaging, learned.params, blocks, learned.posteriors, checkpoints
             )
-            tests = gene_tests.sampled_tests(store, imaging) if test_genes else None
+            tests, by_type = (
+                gene_tests.sampled_tests(store, imaging) if test_genes else (None, None)
+            )
 
         genes = gene_results(final.totals, learned.params, store.genes)
         self._keep_genes(genes)
@@ -248,6 +258,9 @@ class FISHFactor(BaseEstimator):
         self.converged_ = learned.converged
         self.rank_evidence_, rank_notes = rank_evidence(start, self.n_factors_)
         self.notes_ += rank_notes
+        if self.n_factors_ == 1 and gene_tests.one_gene_a_cell(self.examples_):
+            self.genes_["well_determined"] = False
+        self.genes_by_type_ = by_type
         if tests is not None:
             self.genes_ = gene_tests.with_tests(self.genes_, tests)
             self.notes_ += gene_tests.sample_notes(tests, len(self.cells_))
@@ -299,7 +312,8 @@ class FISHFactor(BaseEstimator):
             )
 
         other = copy(self)
-        untested = self.genes_.drop(columns=list(gene_tests.JOINED), errors="ignore")
+        untested = gene_tests.without_tests(self.genes_)
+        other.genes_by_type_ = None
         other.genes_ = untested.assign(molecules=final.totals.gene_counts)
         same_order = np.arange(self.n_factors_)
         other._keep_cells(
@@ -481,14 +495,22 @@ class FISHFactor(BaseEstimator):
         return cluster_genes(self.weights_, self.weights_sd_, n_clusters or self.n_factors_)
 
     def test_genes(
-        self, molecules: MoleculesLike, *, outlines: OutlineInput = None, cells: CellChoice = None
+        self,
+        molecules: MoleculesLike,
+        *,
+        outlines: OutlineInput = None,
+        by: str | None = None,
+        against: Literal["auto", "others", "even"] = "auto",
+        cells: CellChoice = None,
     ) -> pd.DataFrame:
-        """Which genes have a pattern: `factorloom.test_genes` with this model's settings.
+        """Where each gene lies: `factorloom.test_genes` with this model's settings.
 
         Parameters
         ----------
         molecules, outlines, cells
             As in `fit`. The model need not be fitted.
+        by, against
+            As in `factorloom.test_genes`.
 
         Returns
         -------
@@ -497,8 +519,7 @@ class FISHFactor(BaseEstimator):
         """
         check_settings(**self.get_params())
         with self._store(molecules, outlines, self._selection(cells)) as store:
-            imaging = learning_blocks(store)[0]
-            return gene_tests.table_of_tests(store, imaging, None)
+            return gene_tests.table_of_tests(store, by, against)
 
     def compare(
         self,
@@ -718,6 +739,7 @@ class FISHFactor(BaseEstimator):
             dimensions=self.dimensions,
             cells=cell_filter(cells),
             device=self.device,
+            merge_repeats=self.merge_repeats,
         )
 
     def _fitted_selection(self, cells: CellChoice) -> Selection:

@@ -31,6 +31,7 @@ SETTINGS = {
     "dimensions": "dimensions",
     "smoothness": "smoothness",
     "spillover": "spillover",
+    "merge_repeats": "merge_repeats",
     "genes": "genes",
     "min_mean_count": "min_mean_count",
     "min_molecules": "min_molecules",
@@ -46,6 +47,7 @@ RESULTS = {
     "weights": "weights_",
     "weights_sd": "weights_sd_",
     "genes": "genes_",
+    "genes_by_type": "genes_by_type_",
     "cells": "cells_",
     "skipped_cells": "skipped_cells_",
     "types": "types_",
@@ -132,7 +134,7 @@ def _from_format_1(tree: Record) -> Record:
     """Its weights were learned with spill-over, so it goes on answering with it."""
     results = {key.removesuffix("_"): value for key, value in tree["results"].items()}
     return tree | {
-        "settings": tree["settings"] | {"spillover": "keep"},
-        "results": results | {"types": None, "objective": np.empty(0)},
+        "settings": tree["settings"] | {"spillover": "keep", "merge_repeats": "auto"},
+        "results": results | {"types": None, "genes_by_type": None, "objective": np.empty(0)},
         "spillover": None,
     }

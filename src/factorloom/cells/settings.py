@@ -45,6 +45,7 @@ _RULES: dict[str, tuple[Callable[[object], bool], str]] = {
     "max_factors": (lambda value: _whole(value, 1, MAX_FACTORS), f"from 1 to {MAX_FACTORS}"),
     "dimensions": (lambda value: value in (2, 3), "2 or 3"),
     "device": (lambda value: value in ("cpu", "cuda"), '"cpu" or "cuda"'),
+    "merge_repeats": (lambda value: value in ("auto", True, False), '"auto", True or False'),
     "smoothness": (lambda value: value in (0.5, 1.5, 2.5), "0.5, 1.5 or 2.5"),
     "min_mean_count": (_not_negative, "a number of at least 0"),
     "min_molecules": (

@@ -17,6 +17,7 @@ from factorloom.cells.geometry.blocks import (
     DEPTH_NODES,
     Block,
     Imaging,
+    MergeRepeats,
     estimate_imaging,
     prepare_block,
 )
@@ -69,6 +70,7 @@ class Selection:
     keep_absent_genes: bool = False  # so that the genes are those of a fitted model, in order
     n_factors: int = USUAL_FACTORS  # where it is known
     device: str = "cpu"
+    merge_repeats: MergeRepeats = "auto"
 
 
 class CellStore:
@@ -270,7 +272,7 @@ def learning_blocks(store: CellStore) -> tuple[Imaging, list[Block]]:
     """Prepare the learning blocks, and refuse input whose geometry makes no sense."""
     run = store.backend.run
     sample = list(run(store.points, range(store.plan.n_learning)))
-    imaging = estimate_imaging(sample, store.counted)
+    imaging = estimate_imaging(sample, store.counted, store.selection.merge_repeats)
     blocks = list(filter(None, run(partial(prepare_block, imaging=imaging), sample)))
     if not blocks:
         raise InputError("Each cell's molecules lie on one line. Check the x and y columns.")

@@ -133,6 +133,8 @@ class Run:
         }
         if model.types_ is not None:
             tables["types.csv"] = model.types_
+        if model.genes_by_type_ is not None:
+            tables["genes_by_type.csv"] = model.genes_by_type_.set_index("gene")
         # Drawing holds Python's lock, which writing hardly needs.
         with in_background(model.n_jobs, 1) as start:
             start(self._save, model, tables)

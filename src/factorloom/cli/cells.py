@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _WORK = ".factorloom-work"
 FILES = (
     "model.h5", "weights.csv", "genes.csv", "cells.csv", "factors.csv", "profiles.csv",
-    "skipped_cells.csv", "types.csv", "gene_tests.csv", "report.html",
+    "skipped_cells.csv", "types.csv", "gene_tests.csv", "genes_by_type.csv", "report.html",
 )  # fmt: skip
 CLEAN_FILES = (
     "model.h5", "matrix.mtx.gz", "features.tsv.gz", "barcodes.tsv.gz",
@@ -55,6 +55,13 @@ MinMeanCount = Annotated[
     float,
     typer.Option(
         min=0, metavar="X", help="Leave out genes with fewer molecules a cell on average."
+    ),
+]
+MergeRepeats = Annotated[
+    bool | None,
+    typer.Option(
+        "--merge-repeats/--keep-repeats",
+        help="Count close detections of one gene as one. By default, unless they are foci.",
     ),
 ]
 MinMolecules = Annotated[int, typer.Option(min=4, metavar="N", help="Skip cells with fewer.")]
@@ -84,6 +91,7 @@ def fit(
     factors: Factors = "auto",
     dimensions: Dimensions = 2,
     spillover: Spill = "auto",
+    merge_repeats: MergeRepeats = None,
     genes: Genes = None,
     patterned: Annotated[
         bool, flag("--patterned", "Test all genes first, and fit only those with a pattern.")
@@ -102,6 +110,7 @@ def fit(
     settings = {
         "n_factors": count_or_auto(factors, "--factors"),
         "dimensions": dimensions,
+        "merge_repeats": "auto" if merge_repeats is None else merge_repeats,
         "spillover": spillover,
         "min_mean_count": min_mean_count,
         "min_molecules": min_molecules,
