@@ -5,7 +5,7 @@ import statsmodels.api as sm
 from scipy.stats import kstest, wishart
 
 import factorloom as fl
-from factorloom.cells.differential.groups import find_units
+from factorloom.cells.differential.groups import Question, find_units
 from factorloom.cells.differential.moderated import Noise, least_squares, regress, wilks_test
 from factorloom.cells.differential.shifts import Shifts, find_absences
 from factorloom.cells.experiments import move_genes, shuffle_genes, simulate_samples
@@ -59,28 +59,44 @@ def found(model, molecules):
     return model.comparison(molecules, "condition", "sample")
 
 
-def units_of(sheet, by="group", replicate="sample", covariates=()):
+def units_of(sheet, by="group", replicate="sample", covariates=(), **more):
     sheet = pd.DataFrame(sheet)
-    return find_units(sheet, np.arange(len(sheet)), by, replicate, covariates)
+    centres = np.random.default_rng(0).random((len(sheet), 2))
+    question = Question(by, replicate, covariates, **more)
+    return find_units(sheet, np.arange(len(sheet)), question, lambda: centres)
 
 
-@pytest.mark.parametrize("paired", [False, True])
-def test_least_squares_agrees_with_statsmodels(paired):
+@pytest.mark.parametrize("bias", [0, 0.3])
+@pytest.mark.parametrize(("n_groups", "n_strata"), [(3, 1), (3, 4), (4, 3)])
+def test_least_squares_agrees_with_statsmodels(n_groups, n_strata, bias):
     random, rows = np.random.default_rng(1), np.arange(12)
-    sheet = {"sample": rows // 3 if paired else rows, "group": rows % 3, "age": random.random(12)}
+    group, stratum = rows % n_groups, rows // n_groups % n_strata
+    sheet = {"sample": stratum if n_strata > 1 else rows, "group": group, "age": random.random(12)}
     values, weight = random.normal(size=(1, 12, 2)), random.random((1, 12)) * (rows != 4)
-    fit = least_squares(values, weight, np.zeros((1, 3)), units_of(sheet, covariates=["age"]))
+    units = units_of(sheet, covariates=["age"])
+    fit = least_squares(values, weight, np.full((1, n_groups), bias), units)
 
-    means = np.eye(4)[rows // 3] if paired else np.ones((12, 1))
-    design, kept = np.column_stack([means, sheet["age"], np.eye(3)[rows % 3, 1:]]), rows != 4
-    for k in range(2):
-        full, null = (
-            sm.WLS(values[0, kept, k], columns[kept], weight[0, kept]).fit()
-            for columns in (design, design[:, :-2])
-        )
-        assert fit.effects[0, :, k] == pytest.approx(full.params[-2:])
+    kept, members = rows != 4, np.eye(n_groups)[group]
+    fixed = np.column_stack([np.eye(n_strata)[stratum], sheet["age"]])[kept]
+    covariance = np.diag(1 / weight[0, kept]) + bias * members[kept] @ members[kept].T
+    for k, own in enumerate(values[0, kept].T):
+        full = sm.WLS(own, np.hstack([fixed, members[kept, 1:]]), weight[0, kept]).fit()
+        assert fit.effects[0, 1:, k] == pytest.approx(full.params[n_strata + 1 :])
         assert (fit.residual[0, k, k], fit.freedom[0]) == pytest.approx((full.ssr, full.df_resid))
-        assert fit.null_residual[0, k, k] == pytest.approx(null.ssr)
+        assert fit.null_residual[0, k, k] == pytest.approx(sm.GLS(own, fixed, covariance).fit().ssr)
+    assert fit.n_tested[0] == n_groups - 1
+
+
+def test_a_slope_agrees_with_statsmodels():
+    random = np.random.default_rng(1)
+    sheet = {"sample": range(9), "dose": random.random(9), "age": random.random(9)}
+    values, weight = random.normal(size=(1, 9, 1)), random.random((1, 9))
+    units = units_of(sheet, "dose", covariates=["age"])
+    fit = least_squares(values, weight, np.zeros((1, 2)), units)
+    design = np.column_stack([np.ones(9), sheet["age"], sheet["dose"]])
+    full, null = (sm.WLS(values.ravel(), own, weight[0]).fit() for own in (design, design[:, :2]))
+    assert fit.effects[0, 1, 0] == pytest.approx(full.params[2] * np.ptp(units.predictor.ends))
+    assert (fit.residual.item(), fit.null_residual.item()) == pytest.approx((full.ssr, null.ssr))
 
 
 @pytest.mark.parametrize(("size", "n_tested"), [(1, 1), (2, 1), (2, 3), (4, 3)])
@@ -127,9 +143,11 @@ def test_samples_may_vary_where_conditions_do_not(model):
     random = np.random.default_rng(4)
     weights = [random.gamma(20 * WEIGHTS + 0.05) for _ in range(8)]
     molecules = experiment([own / own.sum(axis=1, keepdims=True) for own in weights], n_cells=10)
-    assert len(called(model.compare(molecules, "condition", "sample"))) == 0
+    by_sample = model.comparison(molecules, "condition")
+    assert len(called(by_sample.table)) == len(called(by_sample.overall)) == 0
+    assert set(by_sample.table["unit"]) == {"sample"}
     with pytest.warns(UserWarning, match="Cells are the unit"):
-        by_cell = model.compare(molecules, "condition")
+        by_cell = model.compare(molecules, "condition", "cell")
     assert len(called(by_cell)) > 10
     assert set(by_cell["unit"]) == {"cell"}
 
@@ -143,16 +161,17 @@ def test_samples_may_vary_where_conditions_do_not(model):
 def test_a_change_of_abundance_is_not_called(model):
     changed = ABUNDANCE * np.where(WEIGHTS[:, 2] > 0.5, 6, 1)
     molecules = experiment([WEIGHTS] * 8, [ABUNDANCE] * 4 + [changed] * 4)
-    for replicate in ("sample", None):
-        assert len(called(model.compare(molecules, "condition", replicate))) == 0
+    for replicate in ("sample", "cell"):
+        found = model.comparison(molecules, "condition", replicate)
+        assert len(called(found.table)) == len(called(found.overall)) == 0
 
 
 def test_a_covariate_takes_up_a_batch_effect(model, molecules):
     # The cells that moved are now a batch, with which the groups are partly confounded.
     table = molecules[molecules["cell"] % 2 == 0].rename(columns={"condition": "batch"})
     table["group"] = table["sample"].isin([0, 5, 6, 7])
-    assert len(called(model.compare(table, "group"))) >= 5
-    assert len(called(model.compare(table, "group", covariates=["batch"]))) == 0
+    assert len(called(model.compare(table, "group", "cell"))) >= 5
+    assert len(called(model.compare(table, "group", "cell", ["batch"]))) == 0
 
 
 def test_samples_in_both_groups_are_paired(model):
@@ -243,7 +262,7 @@ def test_numbers_written_as_text_are_numeric_covariates():
 def test_cells_are_pooled_with_their_like():
     random = np.random.default_rng(6)
     sheet = pd.DataFrame({"group": np.arange(9000) % 2, "size": random.random(9000), "sample": 0})
-    units = units_of(sheet, replicate=None, covariates=["size"])
+    units = units_of(sheet, replicate="cell", covariates=["size"])
     assert len(units.group) == 128
     assert (units.group[units.of_cell] == sheet["group"]).all()
     assert np.abs(units.covariates[units.of_cell, 0] - sheet["size"]).max() < 0.03

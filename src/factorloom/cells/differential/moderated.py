@@ -7,25 +7,29 @@ tau and each strength of prior occurs is learned across the genes, and a gene's 
 over them, given its residuals. So a few samples suffice, and an erratic gene is judged as one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import fdtrc, gammaln, softmax
 
 from factorloom.cells.arrays import Floats
-from factorloom.cells.differential.groups import Codes, Units
+from factorloom.cells.differential.groups import Codes, Units, indicators
 from factorloom.cells.differential.shifts import Shifts, contrasts, pool
 
 # As shares of the most that weights can vary, which is all molecules in one factor or another.
 VARIATIONS = np.append(0, 1e-5 * 3.0 ** np.arange(11))
 # The prior's degrees of freedom, beyond the number of contrasts.
 STRENGTHS = (2, 10, 100)
+# A group is tested for a gene if it has this many of its molecules. The test takes a group's mean
+# to be normal, and that of fewer has far longer tails.
+LEAST_MOLECULES = 10
 
 
 @dataclass(frozen=True)
 class GroupEffects:
     p_values: Floats  # (genes,): NaN where no two groups can be compared
-    effects: Floats  # (genes, groups - 1, contrasts): against the reference; NaN where unknown
+    effects: Floats  # (genes, groups, contrasts), as in `LeastSquares`
     variation: Floats  # (genes,): the posterior geometric mean of tau
 
 
@@ -45,6 +49,10 @@ class Noise:
         exposure = np.broadcast_to(1 / members, shifts.fraction.shape)
         return cls(shifts.sampling, shifts.fraction, variation_shape(weights), exposure)
 
+    def only_in(self, used: NDArray[np.bool_]) -> "Noise":
+        """With no weight for the (genes, units) that are not used."""
+        return replace(self, fraction=self.fraction * used)
+
     def at(self, tau: Floats | float) -> tuple[Floats, Floats]:
         """Each unit's weight, and the covariance of a unit of weight 1."""
         seen = self.fraction > 0
@@ -57,6 +65,12 @@ class Noise:
         weight = seen / np.maximum(np.einsum("pg,pgu->gu", sizes, amounts), 1e-300)
         means = np.maximum((amounts * weight).sum(axis=2) / n_seen, 1e-12)
         return weight, np.einsum("pg,pgkl->gkl", means, parts)
+
+
+def well_covered(molecules: Floats, units: Units) -> NDArray[np.bool_]:
+    """For each of (genes, units), whether its group and some other have enough molecules."""
+    enough = molecules @ units.members >= LEAST_MOLECULES
+    return (enough & (enough.sum(axis=1, keepdims=True) > 1))[:, units.group]
 
 
 def variation_shape(weights: Floats) -> Floats:
@@ -105,6 +119,7 @@ class LeastSquares:
 
     residual: Floats
     null_residual: Floats
+    # (genes, groups, contrasts): against the first group that has weight; NaN where unknown
     effects: Floats
     freedom: Floats
     n_tested: Floats
@@ -114,43 +129,97 @@ class LeastSquares:
 def least_squares(
     values: Floats, weight: Floats, bias_variance: Floats, units: Units
 ) -> LeastSquares:
-    """Weighted regressions, in which a gene uses only the units where it has weight."""
+    """Weighted regressions, in which a gene uses only the units where it has weight.
+
+    Under the null hypothesis the groups' effects are random, with `bias_variance`. Of groups and
+    strata, the more numerous are absorbed: their means are taken out, and they get no columns. So
+    the cost is linear in their number.
+    """
     covariates = units.covariates - units.covariates.mean(axis=0)
-    design = np.hstack([covariates / covariates.std(axis=0), units.indicators[:, 1:]])
-    first, last = covariates.shape[1], design.shape[1]
-    gram, totals = _products(design, values, weight, units.stratum)
+    covariates /= covariates.std(axis=0)
+    absorbs_groups = units.predictor is None and len(units.groups) > units.stratum[-1] + 1
+    solve = _absorbing_groups if absorbs_groups else _absorbing_strata
+    found = solve(values, weight, bias_variance, covariates, units)
+
+    # A difference is known only if no column that was passed over has a part in it.
+    n_columns = found.pivots.shape[1]
+    reference = (weight @ units.members > 0).argmax(axis=1)
+    apart = found.levels - found.levels[np.arange(len(values)), reference, None]
+    unknown = (np.abs(apart[..., :n_columns]) > 1e-6).any(axis=2, keepdims=True)
 
     def log_sum(positive: Floats) -> Floats:
         return np.log(np.where(positive > 0, positive, 1)).sum(axis=1)
 
-    # Gauss-Jordan elimination, which passes over a column that the earlier ones determine.
-    pivots, least = np.zeros((len(values), last)), 1e-9 * weight.sum(axis=1)
-    for k in range(last):
-        if k == first:
-            null_residual = _with_random_groups(gram[:, k:, k:], bias_variance)
-        pivots[:, k] = np.where(gram[:, k, k] > least, gram[:, k, k], 0)
-        row = gram[:, k] / np.where(pivots[:, k] > 0, pivots[:, k], np.inf)[:, None]
-        gram -= gram[:, :, k, None] * row[:, None]
-        gram[:, k] = row
-    # An effect is known only if no column that was passed over has a part in it.
-    blurred = ((np.abs(gram[:, :last, :last]) > 1e-6) & (pivots == 0)[:, None]).any(axis=2)
-    effects = np.where((blurred | (pivots == 0))[..., None], np.nan, gram[:, :last, last:])
+    rank = (found.totals > 0).sum(axis=1) + (found.pivots > 0).sum(axis=1)
     return LeastSquares(
-        gram[:, last:, last:],
-        null_residual,
-        effects[:, first:],
-        (weight > 0).sum(axis=1) - (totals > 0).sum(axis=1) - (pivots > 0).sum(axis=1),
-        (pivots[:, first:] > 0).sum(axis=1),
-        log_sum(totals) + log_sum(pivots) - log_sum(weight),
+        residual=found.full[:, n_columns:, n_columns:],
+        null_residual=found.null[:, n_columns:, n_columns:],
+        effects=np.where(unknown, np.nan, apart[..., n_columns:]),
+        freedom=(weight > 0).sum(axis=1) - rank,
+        n_tested=rank - found.null_rank,
+        log_volume=log_sum(found.totals) + log_sum(found.pivots) - log_sum(weight),
     )
 
 
-def _products(
-    design: Floats, values: Floats, weight: Floats, stratum: Codes
-) -> tuple[Floats, Floats]:
-    """Each gene's weighted products of [design, values] about the strata's means.
+@dataclass(frozen=True)
+class _Eliminated:
+    """The products of [design, values] after `_eliminate`, with and without the groups."""
 
-    Also returns the strata's weights. The design is the same for all genes, and never copied.
+    full: Floats
+    null: Floats
+    totals: Floats  # the weights of what was absorbed
+    pivots: Floats
+    null_rank: Floats
+    levels: Floats  # (genes, groups, columns + contrasts): the groups' effects on each column
+
+
+def _absorbing_groups(
+    values: Floats, weight: Floats, bias_variance: Floats, covariates: Floats, units: Units
+) -> _Eliminated:
+    design = np.hstack([indicators(units.stratum).toarray(), covariates])
+    n_columns = design.shape[1]
+    gram, means, totals = _products(design, values, weight, units.group)
+    # Under a random effect of variance b, a mean of weight W counts as one of W / (1 + W b).
+    kept = totals / (1 + totals * bias_variance)
+    null, null_pivots = _eliminate(
+        gram + means.swapaxes(1, 2) @ (kept[..., None] * means), n_columns, totals
+    )
+    full, pivots = _eliminate(gram, n_columns, totals)
+    levels = means - means[..., :n_columns] @ full[:, :n_columns]
+    return _Eliminated(full, null, totals, pivots, (null_pivots > 0).sum(axis=1), levels)
+
+
+def _absorbing_strata(
+    values: Floats, weight: Floats, bias_variance: Floats, covariates: Floats, units: Units
+) -> _Eliminated:
+    if units.predictor is None:
+        tested = units.members.toarray()
+    else:
+        # The slope is the difference of two halves, so it has the bias of both.
+        tested = units.predictor.scaled[:, None]
+        bias_variance = bias_variance.sum(axis=1, keepdims=True)
+    design = np.hstack([covariates, tested])
+    first, last = covariates.shape[1], design.shape[1]
+    gram, _, totals = _products(design, values, weight, units.stratum)
+    # A random effect of variance b is a ridge penalty of 1 / b.
+    ridged, diagonal = gram.copy(), np.arange(first, last)
+    ridged[:, diagonal, diagonal] += 1 / np.maximum(bias_variance, 1e-100)
+    null = _eliminate(ridged, last, totals)[0]
+    full, pivots = _eliminate(gram, last, totals)
+    levels = full[:, first:last] - np.eye(gram.shape[1])[first:last]
+    if units.predictor is not None:
+        levels = np.concatenate([np.zeros_like(levels), levels], axis=1)
+    null_rank = (totals > 0).sum(axis=1) + (pivots[:, :first] > 0).sum(axis=1)
+    return _Eliminated(full, null, totals, pivots, null_rank, levels)
+
+
+def _products(
+    design: Floats, values: Floats, weight: Floats, absorbed: Codes
+) -> tuple[Floats, Floats, Floats]:
+    """Each gene's weighted products of [design, values] about the means of the `absorbed` sets.
+
+    Also returns those means and their weights. The design is the same for all genes, and never
+    copied.
     """
     n_columns, weighted = design.shape[1], weight[..., None] * values
     squares = weight @ (design[:, :, None] * design[:, None]).reshape(len(design), -1)
@@ -161,22 +230,57 @@ def _products(
             [mixed.swapaxes(1, 2), values.swapaxes(1, 2) @ weighted],
         ]
     )
-    starts = np.flatnonzero(np.diff(stratum, prepend=-1))
-    totals = np.add.reduceat(weight, starts, axis=1)
-    parts = map(slice, starts, [*starts[1:], None])
-    sums = np.stack([weight[:, part] @ design[part] for part in parts], axis=1)
-    sums = np.dstack([sums, np.add.reduceat(weighted, starts, axis=1)])
-    return gram - sums.swapaxes(1, 2) @ (sums / np.maximum(totals, 1e-300)[..., None]), totals
+    members = indicators(absorbed)
+    value_means, totals = pool(values, weight, members)
+    sums = np.stack([weight @ members.multiply(own[:, None]) for own in design.T], axis=2)
+    means = np.dstack([sums / np.maximum(totals, 1e-300)[..., None], value_means])
+    return gram - means.swapaxes(1, 2) @ (totals[..., None] * means), means, totals
 
 
-def _with_random_groups(gram: Floats, bias_variance: Floats) -> Floats:
-    """The residual products, if the groups' effects in the leading columns are only bias."""
-    n = bias_variance.shape[1] - 1
-    covariance = bias_variance[:, :1, None] + np.eye(n) * bias_variance[:, 1:, None]
-    effects = np.linalg.solve(
-        np.eye(n) + covariance @ gram[:, :n, :n], covariance @ gram[:, :n, n:]
+def _eliminate(gram: Floats, n_columns: int, totals: Floats) -> tuple[Floats, Floats]:
+    """Gauss-Jordan elimination of the leading columns, and their pivots.
+
+    Their rows then hold the coefficients, and the rest the residual products. A column that the
+    earlier ones determine is passed over, with a pivot of 0.
+    """
+    gram, pivots = gram.copy(), np.zeros((len(gram), n_columns))
+    least = 1e-9 * totals.sum(axis=1)
+    for k in range(n_columns):
+        pivots[:, k] = np.where(gram[:, k, k] > least, gram[:, k, k], 0)
+        row = gram[:, k] / np.where(pivots[:, k] > 0, pivots[:, k], np.inf)[:, None]
+        gram -= gram[:, :, k, None] * row[:, None]
+        gram[:, k] = row
+    return gram, pivots
+
+
+@dataclass(frozen=True)
+class Difference:
+    """For each gene, two groups and their adjusted means; -1 and NaN if no two can be compared."""
+
+    reference: Codes
+    group: Codes
+    reference_mean: Floats  # (genes, contrasts)
+    group_mean: Floats
+
+
+def clearest_difference(
+    values: Floats, weight: Floats, effects: Floats, units: Units
+) -> Difference:
+    """The group whose effect is largest for its noise. The largest of all is often mere noise."""
+    means, total = pool(values, weight, units.members)
+    genes, reference = np.arange(len(values)), (total > 0).argmax(axis=1)
+    share = total / np.maximum(total + total[genes, reference, None], 1e-300)
+    evidence = np.where(total > 0, np.nan_to_num((effects**2).sum(axis=2) * share, nan=-1), -1)
+    evidence[genes, reference] = -1
+    group = evidence.argmax(axis=1)
+    known = evidence[genes, group] >= 0
+    effect = np.where(known[:, None], effects[genes, group], np.nan)
+    # The adjusted means lie the effect apart, about the two groups' pooled mean.
+    raw = means[genes, group] - means[genes, reference]
+    start = means[genes, reference] + share[genes, group, None] * (raw - effect)
+    return Difference(
+        np.where(known, reference, -1), np.where(known, group, -1), start, start + effect
     )
-    return gram[:, n:, n:] - gram[:, n:, :n] @ effects
 
 
 def wilks_test(log_lambda: Floats, size: int, n_tested: Floats, freedom: Floats) -> Floats:
@@ -206,7 +310,7 @@ def shrunk_means(values: Floats, noise: Noise, variation: Floats, units: Units) 
     The prior's width is a mixture, so genes that have moved are not held back by the rest.
     """
     weight, covariance = noise.at(variation)
-    means, total = pool(values, weight, units.indicators)
+    means, total = pool(values, weight, units.members)
     # In these coordinates the prior is round, and the noise is independent along each axis.
     root = np.linalg.cholesky(noise.shape)
     precision, turn = np.linalg.eigh(root.swapaxes(1, 2) @ np.linalg.inv(covariance) @ root)

@@ -26,7 +26,7 @@ from scipy.linalg import helmert
 from scipy.optimize import nnls
 
 from factorloom.cells.arrays import Floats
-from factorloom.cells.differential.groups import Codes
+from factorloom.cells.differential.groups import Codes, indicators
 from factorloom.cells.geometry.blocks import Block
 from factorloom.cells.kernels import genes_of
 from factorloom.cells.model.laplace import fit_cells, loo_step
@@ -71,8 +71,9 @@ class Shifts:
 
     def factor_covariances(self, group: Codes) -> tuple[Floats, Floats]:
         """Of the factors within cells: over all units, and in each group."""
-        members, basis = np.eye(group.max() + 1)[group], contrasts(self.values.shape[2] + 1)
-        sums = basis.T @ np.einsum("us,ukl->skl", members, self.information) @ basis
+        members, basis = indicators(group), contrasts(self.values.shape[2] + 1)
+        sums = members.T @ self.information.reshape(len(group), -1)
+        sums = basis.T @ sums.reshape(-1, *self.information.shape[1:]) @ basis
         counts = np.maximum(self.molecules.sum(axis=0) @ members, 1)
         return sums.sum(axis=0) / counts.sum(), sums / counts[:, None, None]
 
@@ -160,7 +161,7 @@ def anchored(
     """
     size, n_groups = shifts.values.shape[2], group.max() + 1
     precision = shifts.fraction / (np.einsum("gkk->g", shifts.sampling) / size)[:, None]
-    by_group, group_precision = pool(shifts.values, precision, np.eye(n_groups)[group])
+    by_group, group_precision = pool(shifts.values, precision, indicators(group))
     overall, total = pool(shifts.values, precision, np.ones((len(group), 1)))
     places = weights + total / (total + ABOUT_FIT_SD**-2) * overall[:, 0] @ contrasts(size + 1)
     places = places @ merging
@@ -199,10 +200,12 @@ def anchored(
     return replace(shifts, values=values), OWN_SD**2 + (1 - robust_weight) * map_variance
 
 
-def pool(values: Floats, precision: Floats, members: Floats) -> tuple[Floats, Floats]:
+def pool(
+    values: Floats, precision: Floats, members: Floats | sparse.csr_array
+) -> tuple[Floats, Floats]:
     """The weighted means (genes, sets, contrasts) of sets of units, and their precisions."""
     total = precision @ members
-    sums = members.T @ (precision[..., None] * values)
+    sums = np.stack([(precision * own) @ members for own in np.moveaxis(values, 2, 0)], axis=2)
     return sums / np.maximum(total, 1e-300)[..., None], total
 
 
@@ -261,7 +264,7 @@ class Absences:
 
 def find_absences(shifts: Shifts, weights: Floats, group: Codes, n_cells: Codes) -> Absences:
     """`group` and `n_cells` are each unit's."""
-    every, members = np.arange(weights.shape[1]), np.eye(group.max() + 1)[group]
+    every, members = np.arange(weights.shape[1]), indicators(group)
     pooled, by_group = shifts.factor_covariances(group)
     distinctness = distances(by_group, every)
     faint = distinctness < FAINT * distances(pooled[None], every)
