@@ -53,6 +53,23 @@ def shuffle_genes(molecules: pd.DataFrame, random_state: int | None = 0) -> pd.D
     return molecules.assign(gene=molecules["gene"].array.take(rows))
 
 
+def move_into_nucleus(
+    molecules: pd.DataFrame, chance: Floats | float, random_state: int | None = 0
+) -> pd.DataFrame:
+    """Move each cytoplasmic molecule, with this chance, to between two nuclear ones of its cell."""
+    random, cell = np.random.default_rng(random_state), pd.factorize(molecules["cell"])[0]
+    is_nuclear = molecules["in_nucleus"].to_numpy(bool, na_value=False)
+    nuclear = np.flatnonzero(is_nuclear)[np.argsort(cell[is_nuclear], kind="stable")]
+    counts = np.bincount(cell[nuclear], minlength=cell.max() + 1)
+    moves = ~is_nuclear & (counts[cell] > 1) & (random.random(len(cell)) < chance)
+    first = (counts.cumsum() - counts)[cell[moves]]
+    ends = nuclear[first + random.integers(counts[cell[moves]], size=(2, len(first)))]
+    places = molecules[["x", "y"]].to_numpy(float, copy=True)
+    places[moves] = places[ends].mean(axis=0)
+    flags = molecules["in_nucleus"].mask(moves, True)
+    return molecules.assign(x=places[:, 0], y=places[:, 1], in_nucleus=flags)
+
+
 def repeat_detections(
     molecules: pd.DataFrame, extra: float, error: float, random_state: int | None = 0
 ) -> pd.DataFrame:
