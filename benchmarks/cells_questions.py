@@ -1,6 +1,6 @@
 """Calibration, power and time of the gene tests and the comparisons of groups.
 
-Run it with any of: genes, groups, real, sparse, overall, slopes, time. By default all.
+Run it with any of: genes, groups, real, halves, sparse, overall, slopes, time. By default all.
 """
 
 import argparse
@@ -116,16 +116,21 @@ def real(seeds):
         )
         shuffled = (shuffle_genes(molecules, seed) for seed in seeds)
         print("  shuffled:", under(fl.test_genes(each, outlines=outlines) for each in shuffled))
+
+
+def halves(seeds):
+    for name in REAL:
+        molecules, outlines = tidy(name)
         cell, cells = pd.factorize(molecules["cell"])
         if len(cells) >= 8:
             model = fl.FISHFactor(3).fit(molecules, outlines=outlines)
             lots = (np.random.default_rng(seed).permutation(len(cells))[cell] for seed in seeds)
             split = [molecules.assign(half=lot % 2, part=lot % 8) for lot in lots]
-            for replicate in (None, "part"):
+            for replicate in ("cell", "part"):
                 tables = (
                     model.compare(each, "half", replicate, outlines=outlines) for each in split
                 )
-                print(f"  random halves, by {replicate or 'cell'}:", under(tables))
+                print(f"{name}, random halves, by {replicate}:", under(tables))
 
     molecules = tidy("seqfish_msc_49cells")[0]
     molecules["source"] = molecules["cell"].astype(str).str[:3]
@@ -206,7 +211,7 @@ def overall(seeds):
 
 def smooth_field(cells, random):
     """Three waves with a length of about half the slide's width."""
-    places = cells[["x", "y"]] / np.ptp(cells[["x", "y"]].to_numpy())
+    places = cells[["x", "y"]] / np.ptp(cells[["x", "y"]].to_numpy(), axis=0).max()
     return np.cos(places @ random.normal(0, 9, (2, 3)) + random.uniform(0, 7, 3)).sum(axis=1)
 
 
@@ -273,7 +278,7 @@ def time(seeds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (genes, groups, real, sparse, overall, slopes, time)}
+    parts = {part.__name__: part for part in (genes, groups, real, halves, sparse, overall, slopes, time)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=20)

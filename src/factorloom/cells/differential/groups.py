@@ -62,6 +62,7 @@ class Predictor:
 
     ends: Floats  # its mean in each half
     scaled: Floats  # each unit's mean, on a scale on which the ends are 0 and 1
+    centres: Floats | None  # (units, 2), where the units are patches of the slide
 
 
 @dataclass(frozen=True)
@@ -126,17 +127,18 @@ def find_units(
         owner = rows if replicate is None else distinct_labels(table[replicate])[0]
         group, groups = _halves(values, owner), ["low", "high"]
 
+    places = None
     if replicate is not None:
         sample, samples = distinct_labels(table[replicate])
         table = table.set_axis(pd.Index(samples, dtype=object)[sample])
     elif values is None:
-        sample, samples = _pools(table[covariates], group, MOST_POOLS)
+        sample, samples = _pools(table[covariates], [], group, MOST_POOLS)
     else:
         places = _places(centres()[rows], cells["sample"].iloc[rows])
-        columns = pd.concat([table[covariates], places.set_axis(rows)], axis=1)
-        sample, samples = _pools(columns, group, MOST_PATCHES * (1 + len(covariates)))
+        most = MOST_PATCHES * (1 + len(covariates))
+        sample, samples = _pools(table[covariates], list(places.T), group, most)
     found, unit = np.unique(sample * len(groups) + group, return_inverse=True)
-    predictor = None if values is None else _predictor(values, unit, group)
+    predictor = None if values is None else _predictor(values, unit, group, places)
     sample, group = np.divmod(found, len(groups))
     of_cell = np.full(len(cells), -1)
     of_cell[rows] = unit
@@ -295,16 +297,19 @@ def _halves(values: Floats, owner: Codes) -> Codes:
     return np.where(by_owner.transform("nunique") > 1, within, among_owners).astype(np.intp)
 
 
-def _predictor(values: Floats, unit: Codes, half: Codes) -> Predictor:
+def _predictor(values: Floats, unit: Codes, half: Codes, places: Floats | None) -> Predictor:
     low, high = ends = np.bincount(half, values) / np.bincount(half)
-    return Predictor(ends, (np.bincount(unit, values) / np.bincount(unit) - low) / (high - low))
+    sizes = np.bincount(unit)
+    scaled = (np.bincount(unit, values) / sizes - low) / (high - low)
+    centres = None if places is None else indicators(unit).T @ places / sizes[:, None]
+    return Predictor(ends, scaled, centres)
 
 
-def _places(centres: Floats, samples: pd.Series) -> pd.DataFrame:
-    """Coordinates by which to halve cells, with the samples side by side along x."""
+def _places(centres: Floats, samples: pd.Series) -> Floats:
+    """The cells' x and y, with the samples side by side along x."""
     x, y = (centres - centres.min(axis=0)).T
     number = pd.factorize(samples, sort=True)[0]
-    return pd.DataFrame({0: x + 2 * x.max() * number, 1: y})
+    return np.column_stack([x + 2 * x.max() * number, y])
 
 
 def _labels(column: pd.Series) -> pd.Series:
@@ -353,12 +358,12 @@ def _groups(labels: pd.Series, reference: object) -> tuple[Codes, list[str]]:
     return np.array([ordered.index(name) for name in groups])[codes], ordered
 
 
-def _pools(covariates: pd.DataFrame, group: Codes, most: int) -> tuple[Codes, list[int]]:
-    """Halve each kind of cell again and again: by its numeric covariates in turn, or at random.
+def _pools(covariates: pd.DataFrame, axes: list[Floats], group: Codes, most: int) -> tuple[Codes, list[int]]:
+    """Halve each kind of cell again and again: by `axes` and numeric covariates, or at random.
 
     Pools of independent cells are independent, so the test is one of cells, in bounded memory.
     """
-    pool, measures = group, []
+    pool, measures = group, list(axes)
     for _, column in covariates.items():
         if pd.api.types.is_numeric_dtype(column) and column.nunique() > 2:
             measures.append(column.to_numpy(float))

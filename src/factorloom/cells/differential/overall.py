@@ -13,15 +13,17 @@ and the units' terms are tested. r_g is 1 but for a gene whose groups differ in 
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.sparse.linalg import LinearOperator, cg
-from scipy.special import chdtri
+from scipy.spatial.distance import cdist
+from scipy.special import chdtri, fdtrc, softmax
 
 from factorloom.cells.arrays import Floats
-from factorloom.cells.differential.groups import Codes, Units
+from factorloom.cells.differential.groups import Codes, Predictor, Units
 from factorloom.cells.differential.moderated import (
     VARIATIONS,
     clearest_difference,
@@ -47,6 +49,8 @@ ROBUST_ROUNDS = 6
 # molecules that are its corners. An even spread is moved by half of that share, and one that thins
 # towards the edge by more.
 HULL_BIAS = 2.0
+# The lengths over which patches may be alike, as shares of the greatest distance between two.
+RANGES = (0.1, 0.3, 1.0)
 
 
 @dataclass(frozen=True)
@@ -278,8 +282,12 @@ def _test(measured: _UnitMeans, units: Units) -> tuple[dict[str, object] | None,
     residual, null = (max(own[best, 0, 0], 1e-12) for own in (fits.residual, fits.null_residual))
     found = clearest_difference(values[[best]], weights[[best]], fits.effects[[best]], units)
     before, after = np.clip([found.reference_mean.item(), found.group_mean.item()], 0, 1)
+    if units.predictor is not None and units.predictor.centres is not None:
+        p_value = _test_patches(measured, units.predictor, units.covariates)
+    else:
+        p_value = wilks_test(np.log(residual / null), 1, fits.n_tested[best], fits.freedom[best])
     row = {
-        "p_value": wilks_test(np.log(residual / null), 1, fits.n_tested[best], fits.freedom[best]),
+        "p_value": float(p_value),
         "shift": after - before,
         "group_mean": after,
         "reference_mean": before,
@@ -288,3 +296,31 @@ def _test(measured: _UnitMeans, units: Units) -> tuple[dict[str, object] | None,
         "unit": units.replicate or "cell",
     }
     return row, weights[best]
+
+
+def _test_patches(measured: _UnitMeans, predictor: Predictor, covariates: Floats) -> float:
+    """The p-value of the slope across patches of a slide, by generalised least squares.
+
+    Cells' shapes vary smoothly over a tissue, and any smooth predictor would seem to explain them.
+    So patches a distance d apart have the covariance tau exp(-d / range). The p-value is the mean
+    over tau and range, given the residuals.
+    """
+    used = np.isfinite(measured.variance)
+    columns = np.column_stack([covariates, predictor.scaled])[used]
+    design = np.column_stack([np.ones(len(columns)), columns - columns.mean(axis=0)])
+    values, freedom = measured.values[used], len(design) - np.linalg.matrix_rank(design)
+    distances = cdist(predictor.centres[used], predictor.centres[used])
+    distances /= max(distances.max(), 1e-300)
+    evidence, p_values = [], []
+    for tau, length in product(measured.molecule_variance * VARIATIONS, RANGES):
+        covariance = np.diag(measured.variance[used]) + tau * np.exp(-distances / length)
+        root = np.linalg.cholesky(covariance)
+        whitened, response = np.linalg.solve(root, design), np.linalg.solve(root, values)
+        estimator = np.linalg.pinv(whitened)
+        residual = ((response - whitened @ estimator @ response) ** 2).sum()
+        # REML: -2 log L = residual + log|V| + log|X' V^-1 X|
+        singular = np.linalg.svd(whitened, compute_uv=False)[: len(design) - freedom]
+        evidence.append(-residual / 2 - np.log(root.diagonal()).sum() - np.log(singular).sum())
+        error = estimator[-1] @ estimator[-1] * residual / freedom + measured.bias_variance.sum()
+        p_values.append(fdtrc(1, freedom, (estimator[-1] @ response) ** 2 / error))
+    return float(softmax(evidence) @ p_values)
