@@ -5,10 +5,15 @@ import statsmodels.api as sm
 from scipy.stats import kstest, wishart
 
 import factorloom as fl
-from factorloom.cells.differential.groups import Question, find_units
+from factorloom.cells.differential.groups import Question, distances_to, find_units
 from factorloom.cells.differential.moderated import Noise, least_squares, regress, wilks_test
 from factorloom.cells.differential.shifts import Shifts, find_absences
-from factorloom.cells.experiments import move_genes, shuffle_genes, simulate_samples
+from factorloom.cells.experiments import (
+    move_genes,
+    move_into_nucleus,
+    shuffle_genes,
+    simulate_samples,
+)
 from factorloom.cells.simulate import draw_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Cells are the unit")
@@ -128,6 +133,7 @@ def test_moved_genes_are_found_with_their_shifts(found, order):
     assert (called(table) >= 10).sum() <= 1
     assert np.abs(shifts(table) - (MOVED - WEIGHTS)[:, order])[:10].mean() < 0.04
     assert set(table["unit"]) == {"sample"}
+    assert len(called(found.overall)) == 0
     assert found.groups["cells"].tolist() == [100, 100]
 
 
@@ -289,6 +295,9 @@ SHEET = {
         ({"covariates": ["group"]}, "'group' names the groups"),
         ({"covariates": pd.DataFrame(SHEET)}, "by the names of columns"),
         ({"covariates": ["x0:x5"]}, "take 8 parameters"),
+        ({"continuous": True}, "not all numbers"),
+        ({"by": "x0", "continuous": True, "reference": 0}, "has no reference"),
+        ({"by": "x0", "covariates": ["x1:x5", "group"]}, "take 8 parameters"),
         ({"by": "day", "replicate": "donor"}, "some groups of 'day' share none"),
     ],
 )
@@ -297,9 +306,144 @@ def test_a_bad_design_is_refused_with_its_cause(design, cause):
         units_of(SHEET, **design)
 
 
-def test_one_factor_leaves_nothing_to_compare(few):
-    with pytest.raises(fl.InputError, match="one factor"):
-        fl.FISHFactor(1).fit(few).compare(few, "condition", "sample")
+@pytest.mark.parametrize(
+    ("sample", "group", "unit", "is_paired"),
+    [
+        ("aabbccdd", "xxxxyyyy", "sample", False),
+        ("aaaabbbb", "xyxyxyxy", "sample", True),
+        ("aaaabbbb", "xxxxyyyy", None, False),
+        ("aaaaaaaa", "xxxxyyyy", None, False),
+    ],
+)
+def test_samples_are_the_unit_wherever_a_group_has_several(sample, group, unit, is_paired):
+    units = units_of({"sample": list(sample), "group": list(group)}, replicate=None)
+    assert (units.replicate, units.stratum.any()) == (unit, is_paired)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "is_continuous"),
+    [
+        (np.arange(12) % 2, {}, False),
+        (np.arange(12) % 3 + 1, {}, False),
+        (np.arange(12) % 6, {}, False),
+        (np.arange(12) % 3, {"continuous": True}, True),
+        (np.arange(12), {}, True),
+        (np.arange(12).astype(str), {}, True),
+        (np.arange(12) % 6 / 4, {}, True),
+        (np.arange(12) % 6 / 4, {"continuous": False}, False),
+        (np.arange(12) % 6 / 4, {"reference": 0.25}, False),
+    ],
+)
+def test_numbers_are_groups_if_they_are_codes(values, options, is_continuous):
+    sheet = {"sample": np.arange(12).repeat(3), "group": values.repeat(3)}
+    units = units_of(sheet, replicate=None, **options)
+    assert (units.predictor is not None, units.replicate) == (is_continuous, "sample")
+
+
+def test_a_predictor_that_varies_in_each_sample_is_compared_within_them():
+    sample = np.arange(4).repeat(10)
+    units = units_of({"sample": sample, "group": np.arange(40) / 2}, replicate=None)
+    assert units.stratum.tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
+    assert units.group[units.of_cell].tolist() == ([0] * 5 + [1] * 5) * 4
+
+
+def test_genes_that_move_with_a_dose_are_found_with_their_slopes(model, order):
+    doses = np.linspace(0, 1, 8)
+    molecules = experiment([WEIGHTS + dose * (MOVED - WEIGHTS) for dose in doses], n_cells=10)
+    table = model.compare(molecules.assign(dose=70 * doses[molecules["sample"]]), "dose")
+    assert (called(table) < 10).sum() >= 7
+    assert (called(table) >= 10).sum() <= 1
+    assert table.loc[0, ["reference", "group"]].tolist() == pytest.approx([15, 55])
+    slopes = shifts(table)[:10] / 40
+    assert np.abs(70 * slopes - (MOVED - WEIGHTS)[:10, order]).mean() < 0.08
+
+
+def test_the_number_of_molecules_as_a_predictor_moves_nothing(model, few):
+    kept = np.geomspace(0.05, 1, 40)[few["cell"] // 5 * 7 % 40]
+    chosen = (np.random.default_rng(9).random(len(few)) < kept) & (few["gene"].cat.codes >= 10)
+    found = model.comparison(few.assign(kept=kept)[chosen], "kept", "cell")
+    assert found.continuous
+    assert len(called(found.table)) == len(called(found.overall)) == 0
+
+
+def test_a_measure_of_the_fit_is_a_predictor_for_the_fitted_cells_only(model, few):
+    found = model.comparison(few, "area")
+    areas = model.cells_["area"].iloc[model.cells_.index.astype(int) % 5 == 0]
+    assert areas.min() < found.table["reference"][0] < areas.mean() < found.table["group"][0]
+    with pytest.raises(fl.InputError, match="Project the model on them"):
+        model.compare(few.assign(x=few["x"] + 500), "area")
+
+
+def test_distances_are_to_the_nearest_cell_of_the_type_in_the_same_sample():
+    cells = pd.DataFrame({"sample": list("aaaabbc"), "kind": list("TBTBBTB")})
+    centres = np.array([[0, 0], [3, 4], [20, 0], [18, 0], [0, 1], [0, 8], [0, 0]], float)
+    for name in ("distance_to:T", "distance_to:kind=T"):
+        distances = distances_to(name, cells, centres)
+        assert distances == pytest.approx([np.nan, 5, np.nan, 2, 7, np.nan, np.nan], nan_ok=True)
+    with pytest.raises(fl.InputError, match="No cell has 'NK'"):
+        distances_to("distance_to:NK", cells, centres)
+    with pytest.raises(fl.InputError, match="Name one, as in distance_to:kind=T"):
+        distances_to("distance_to:T", cells.assign(other="T"), centres)
+
+
+@pytest.fixture(scope="module")
+def breast(public_data):
+    """Real cells in six samples, of which every other is treated; and a model of one factor."""
+    molecules = pd.read_parquet(public_data / "cells/tidy/xenium_breast_3d.parquet")
+    molecules["sample"] = pd.factorize(molecules["cell"])[0] % 6
+    molecules["treated"] = molecules["sample"] % 2 == 1
+    return molecules, fl.FISHFactor(1, spillover="keep").fit(molecules)
+
+
+def test_a_move_of_all_genes_is_found_with_one_factor(breast):
+    molecules, model = breast
+    found = model.comparison(move_into_nucleus(molecules, molecules["treated"] / 2), "treated")
+    overall, outside = found.overall.set_index("measure"), 1 - molecules["in_nucleus"].mean()
+    assert (overall["q_value"] < 0.05).all()
+    assert overall.loc["nuclear_fraction", "shift"] == pytest.approx(outside / 2, abs=0.04)
+    assert overall.loc["radial_position", "shift"] < 0
+    assert found.table["p_value"].isna().all()
+    assert "one factor" in found.cautions[0]
+
+
+@pytest.mark.parametrize("change", ["abundance of a pattern", "all abundance", "one gene moves"])
+def test_a_change_of_abundance_or_of_one_gene_is_no_overall_change(change):
+    weights = np.repeat([[0.9, 0.1], [0.1, 0.9]], 10, axis=0)
+    moved, amounts = weights.copy(), np.ones((2, 20))
+    if change == "abundance of a pattern":
+        amounts[1, :10] = 6
+    if change == "one gene moves":
+        moved[-1], amounts[:, -1] = (0.9, 0.1), 10
+    options = {"patterns": ("nucleus", "cytoplasm"), "molecules": 500}
+    molecules = simulate_samples([weights, moved], amounts, 30, **options)
+    if change == "all abundance":
+        lots = np.random.default_rng(10).random(len(molecules))
+        molecules = molecules[(molecules["sample"] == 0) | (lots < 0.1)]
+    overall = fl.FISHFactor(1).fit(molecules).comparison(molecules, "sample").overall
+    assert overall["p_value"].item() > 0.05
+
+
+def test_an_even_spread_has_a_radial_position_of_one_half_in_cells_of_any_shape():
+    drawn = fl.simulate_cells(8, 1, molecules=3000, patterns=["uniform"], elongation=5)
+    molecules = drawn.molecules.assign(half=drawn.molecules["cell"].cat.codes % 2)
+    found = fl.FISHFactor(1).fit(molecules).comparison(molecules, "half", outlines=drawn.outlines)
+    assert found.groups["radial_position"].tolist() == pytest.approx([0.5, 0.5], abs=0.015)
+    # The nuclei's radii are 0.36 to 0.46 of the cells'.
+    assert found.groups["nuclear_fraction"].between(0.36**2, 0.46**2).all()
+
+
+def test_sparse_cell_types_have_shifts_that_are_shares_and_hold_the_level(public_data):
+    molecules = pd.read_parquet(public_data / "cells/tidy/merscope_mouse_brain.parquet")
+    model = fl.FISHFactor(3).fit(molecules)
+    types = model.cells_["type"]
+    lot = pd.Series(np.random.default_rng(0).permutation(types), types.index, name="lot")
+    table = model.compare(molecules.join(lot, on="cell"), "lot")
+    tested = table.dropna()
+    assert 100 < len(tested) == table["p_value"].count()
+    assert tested["molecules"].min() >= 20
+    assert np.abs(shifts(tested)).sum(axis=1).max() <= 2 + 1e-9
+    assert shifts(tested).sum(axis=1) == pytest.approx(0, abs=1e-9)
+    assert (tested["p_value"] < 0.05).mean() < 0.08
 
 
 @pytest.mark.parametrize("name", ["merfish_u2os_30cells", "xenium_breast_3d"])

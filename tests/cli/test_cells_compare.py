@@ -25,15 +25,18 @@ def study(tmp_path_factory):
 
 @pytest.mark.filterwarnings("error:A figure could not be drawn")
 def test_compare_writes_tables_and_a_report(run, study, tmp_path):
-    design = ["--by", "line", "--replicate", "sample", "--covariates", "age", "--reference", "WT"]
+    design = ["--by", "line", "--covariates", "age", "--reference", "WT"]
     said = run("cells", "compare", *study, *design, "-o", "out").out
     table = pd.read_csv("out/comparison.csv")
     assert set(table["gene"][table["q_value"] < 0.05]) == {"<b>$x^$", "gene_02"}
     assert "gene_02: in KO, against WT" in said
+    assert "Samples ('sample') are the unit" in said
+    overall = pd.read_csv("out/overall.csv", index_col="measure")
+    assert overall.loc["radial_position", "p_value"] > 0.05
     assert pd.read_csv("out/group_weights.csv").shape == (40, 5)
     assert pd.read_csv("out/shares_factor_3.csv").shape == (6, 22)
     page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
-    assert page.count("data:image/png") == 3
+    assert page.count("data:image/png") == 4
     assert "<b>$x^$" not in page
 
 
@@ -43,6 +46,23 @@ def test_compare_says_when_cells_are_the_unit(run, study, tmp_path):
     assert "Cells are the unit" in said
     assert "0 differ" in said
     assert "Cells are the unit" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.filterwarnings("error:A figure could not be drawn")
+def test_compare_finds_an_overall_change_with_distance_to_cells_that_are_not_chosen(run):
+    near, far = (np.tile([share, 1 - share], (5, 1)) for share in (0.7, 0.2))
+    options = {"patterns": ("nucleus", "cytoplasm"), "molecules": 300}
+    molecules = simulate_samples([far, near, far], np.ones((3, 5)), 16, **options)
+    part = molecules.pop("sample")
+    molecules["x"] += 300 * part
+    molecules["kind"] = np.where(part == 0, "tumour", "T")
+    molecules.to_parquet("cells.parquet")
+    fl.FISHFactor(1).fit(molecules).save("model.h5")
+    design = "--by", "distance_to:tumour", "--where", "kind=T"
+    said = run("cells", "compare", "model.h5", "cells.parquet", *design, "-o", "out").out
+    assert "the radial position rises" in said
+    overall = pd.read_csv("out/overall.csv").iloc[0]
+    assert overall["group"] - overall["reference"] == pytest.approx(300, abs=10)
 
 
 def test_compare_names_an_unknown_column(run, study, tmp_path):
