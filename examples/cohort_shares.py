@@ -1,4 +1,4 @@
-"""From the cells of a cohort to patterns across its patients. See docs/genes-and-groups.md."""
+"""From the cells of a cohort to patterns across its patients. See docs/groups.md."""
 
 import numpy as np
 import pandas as pd

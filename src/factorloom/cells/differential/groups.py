@@ -358,7 +358,9 @@ def _groups(labels: pd.Series, reference: object) -> tuple[Codes, list[str]]:
     return np.array([ordered.index(name) for name in groups])[codes], ordered
 
 
-def _pools(covariates: pd.DataFrame, axes: list[Floats], group: Codes, most: int) -> tuple[Codes, list[int]]:
+def _pools(
+    covariates: pd.DataFrame, axes: list[Floats], group: Codes, most: int
+) -> tuple[Codes, list[int]]:
     """Halve each kind of cell again and again: by `axes` and numeric covariates, or at random.
 
     Pools of independent cells are independent, so the test is one of cells, in bounded memory.

@@ -6,9 +6,10 @@ gene's weights. It shows in where the molecules lie: in the nucleus or not, and 
 A plain mean over molecules would also follow expression, as when nuclear genes are switched on. So
 the mean of a measure over the n_gu molecules of gene g in unit u is split in two,
 
-    mean_gu = gene_g + unit_u,        by least squares with weights r_g n_gu
+    mean_gu = gene_g + unit_u,        by least squares with weights r_g n_gu        (1)
 
 and the units' terms are tested. r_g is 1 but for a gene whose groups differ in a way of its own.
+The equation is that of docs/groups.md.
 """
 
 from collections.abc import Iterable
@@ -23,7 +24,7 @@ from scipy.spatial.distance import cdist
 from scipy.special import chdtri, fdtrc, softmax
 
 from factorloom.cells.arrays import Floats
-from factorloom.cells.differential.groups import Codes, Predictor, Units
+from factorloom.cells.differential.groups import Codes, Units
 from factorloom.cells.differential.moderated import (
     VARIATIONS,
     clearest_difference,
@@ -88,7 +89,7 @@ def _depths(shapes: Polygons, boxes: Boxes, starts: Codes, x: Floats, y: Floats)
 
     ends = [local(shapes.owners, *shapes.edges[:, at : at + 2].T) for at in (0, 2)]
     x, y = local(np.arange(len(starts) - 1).repeat(np.diff(starts)), x, y).astype(np.float32)
-    edges = np.ascontiguousarray(np.vstack(ends).T)
+    edges = np.ascontiguousarray(np.vstack(ends).T, float)
     return signed_distances(Polygons(edges, shapes.starts), starts, x, y)
 
 
@@ -283,11 +284,13 @@ def _test(measured: _UnitMeans, units: Units) -> tuple[dict[str, object] | None,
     found = clearest_difference(values[[best]], weights[[best]], fits.effects[[best]], units)
     before, after = np.clip([found.reference_mean.item(), found.group_mean.item()], 0, 1)
     if units.predictor is not None and units.predictor.centres is not None:
-        p_value = _test_patches(measured, units.predictor, units.covariates)
+        columns = np.column_stack([units.covariates, units.predictor.scaled])
+        p_value = _test_patches(measured, columns, units.predictor.centres)
     else:
-        p_value = wilks_test(np.log(residual / null), 1, fits.n_tested[best], fits.freedom[best])
+        log_lambda = np.log(residual / null)
+        p_value = float(wilks_test(log_lambda, 1, fits.n_tested[best], fits.freedom[best]))
     row = {
-        "p_value": float(p_value),
+        "p_value": p_value,
         "shift": after - before,
         "group_mean": after,
         "reference_mean": before,
@@ -298,18 +301,18 @@ def _test(measured: _UnitMeans, units: Units) -> tuple[dict[str, object] | None,
     return row, weights[best]
 
 
-def _test_patches(measured: _UnitMeans, predictor: Predictor, covariates: Floats) -> float:
-    """The p-value of the slope across patches of a slide, by generalised least squares.
+def _test_patches(measured: _UnitMeans, columns: Floats, centres: Floats) -> float:
+    """The p-value of the last column's slope across patches, by generalised least squares.
 
     Cells' shapes vary smoothly over a tissue, and any smooth predictor would seem to explain them.
     So patches a distance d apart have the covariance tau exp(-d / range). The p-value is the mean
     over tau and range, given the residuals.
     """
     used = np.isfinite(measured.variance)
-    columns = np.column_stack([covariates, predictor.scaled])[used]
+    columns = columns[used]
     design = np.column_stack([np.ones(len(columns)), columns - columns.mean(axis=0)])
     values, freedom = measured.values[used], len(design) - np.linalg.matrix_rank(design)
-    distances = cdist(predictor.centres[used], predictor.centres[used])
+    distances = cdist(centres[used], centres[used])
     distances /= max(distances.max(), 1e-300)
     evidence, p_values = [], []
     for tau, length in product(measured.molecule_variance * VARIATIONS, RANGES):
