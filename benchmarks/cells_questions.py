@@ -278,7 +278,9 @@ def time(seeds):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (genes, groups, real, halves, sparse, overall, slopes, time)}
+    parts = {
+        part.__name__: part for part in (genes, groups, real, halves, sparse, overall, slopes, time)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=20)

@@ -219,6 +219,11 @@ def _test_genes(measured: "_Measured", units: Units) -> _GeneResults:
             f"Genes not tested, as no two groups have {LEAST_MOLECULES} of their molecules each: "
             f"{untested:,}."
         )
+    if n_moved := np.count_nonzero(pair.reference > 0):
+        notes.append(
+            f"Genes with too few molecules in {units.groups[0]!r}, whose shifts are against the "
+            f"next group instead: {n_moved:,}."
+        )
     return _GeneResults(
         table=table,
         weights=measured.as_shares(shrunk_means(shifts.values, noise, found.variation, units)),
@@ -259,7 +264,7 @@ def _gene_table(
         "q_value": benjamini_hochberg(p_values),
         **dict(shifts.add_prefix("shift_").items()),
         "group": units.labels(pair[0]),
-        "reference": units.labels(pair[1]),
+        "reference": units.labels(np.maximum(pair[1], 0)),
         "molecules": molecules.sum(axis=1).astype(int),
         "unit": units.replicate or "cell",
     }
