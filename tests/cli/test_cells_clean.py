@@ -78,7 +78,9 @@ def test_fit_and_compare_use_the_types_that_were_found(run, table, monkeypatch):
     assert "Spill-over between 3 cell types" in run(*fit, "-o", "all").out
     assert len(pd.read_csv("all/types.csv")) == 3
     run("cells", "compare", "all/model.h5", "m.parquet", "--by", "type", "-o", "compared")
-    assert set(pd.read_csv("compared/comparison.csv")["reference"]) == {"type_1"}
+    # A marker that type_1 lacks is compared with the next type.
+    references = pd.read_csv("compared/comparison.csv")["reference"].value_counts()
+    assert list(references.index) == ["type_1", "type_2"]
     run(*fit, "--where", "type=type_2", "-o", "one")
     assert set(pd.read_csv("one/cells.csv")["type"]) == {"type_2"}
     assert "spill-over;" not in run(*fit, "--spillover", "keep", "-o", "kept").out

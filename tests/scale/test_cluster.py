@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pandas as pd
 import psutil
 import pytest
 from threadpoolctl import threadpool_info
 
 import factorloom as fl
 from factorloom import backend
+from factorloom.cells.differential import shifts
 from factorloom.cli import cells as cell_commands
 from factorloom.cli.app import main
 from factorloom.errors import InputError
@@ -75,6 +77,21 @@ def test_the_command_projects_on_a_cluster(
     assert len(finished) == 48
     assert_same(fl.load("out/model.h5"), reference.project(slide.molecules))
     assert {path.name for path in Path("out").iterdir()} <= set(cell_commands.FILES)
+
+
+def test_workers_compare_groups_as_threads_do(dask, slide, reference, monkeypatch):
+    monkeypatch.setattr(fl, "write_comparison_report", lambda _, __, path, **___: path.touch())
+    reference.save("model.h5")
+    slide.molecules.to_parquet("new.parquet")
+    options = ["--by", "area", "-o", "out", "--scheduler", dask[0].scheduler.address]
+    # Only the workers can fit a cell.
+    with patch.object(shifts, "fit_cells", None), pytest.raises(SystemExit, match="0"):
+        main(["cells", "compare", "model.h5", "new.parquet", *options])
+    local = reference.comparison(slide.molecules, "area")
+    for name, table in (("comparison", local.table), ("overall", local.overall)):
+        remote = pd.read_csv(f"out/{name}.csv")["p_value"].sort_values().tolist()
+        assert remote == pytest.approx(table["p_value"].sort_values().tolist(), 1e-5, nan_ok=True)
+    assert {path.name for path in Path("out").iterdir()} <= set(cell_commands.COMPARISON_FILES)
 
 
 def test_a_worker_that_cannot_see_the_folder_says_so(dask, tmp_path):

@@ -19,6 +19,7 @@ from factorloom.cells import saving
 from factorloom.cells.arrays import Floats, check_gpu
 from factorloom.cells.differential import gene_tests
 from factorloom.cells.differential.comparison import Comparison, compare_groups, shares_by_sample
+from factorloom.cells.differential.groups import Question
 from factorloom.cells.fitted.anatomy import FactorImages, factor_images, radii_at
 from factorloom.cells.fitted.cells import FittedBlock, Located, Rows, require_columns
 from factorloom.cells.fitted.final_pass import (
@@ -508,32 +509,41 @@ class FISHFactor(BaseEstimator):
         covariates: Sequence[str] | None = None,
         *,
         reference: object = None,
+        continuous: bool | None = None,
         outlines: OutlineInput = None,
         cells: CellChoice = None,
+        work_dir: str | PathLike[str] | None = None,
+        scheduler: Scheduler = None,
     ) -> pd.DataFrame:
-        """Test whether each gene's weights differ between groups of cells.
+        """Test whether each gene's weights differ between groups of cells, or along a predictor.
 
         Parameters
         ----------
         molecules : DataFrame, or whatever `read_molecules` takes
             The fitted ones or others. For a sheet of cells, see `read_molecules`.
         by : str
-            The column that holds each cell's group.
+            The column that holds each cell's group or a number, such as a dose. It may also be a
+            column of `cells_`, such as "area", or "distance_to:TYPE".
         replicate : str, optional
-            The column that holds its sample, which is then the unit. Samples with cells in several
-            groups are paired. Without it, cells are the unit.
+            The column that holds its sample, which is then the unit, or "cell". Samples with cells
+            in several groups are paired. By default it is `sample`, if a group has several.
         covariates : list of str, optional
             Columns to adjust for, such as a batch.
         reference : label, optional
             The group that the others are compared with; by default the first in sorted order.
-        outlines, cells
+        continuous : bool, optional
+            Whether to test for a slope. By default, numbers that look like codes are groups.
+        outlines, cells, scheduler
             As in `fit`.
+        work_dir : path, optional
+            A folder that a cluster's workers share. A comparison does not resume.
 
         Returns
         -------
         DataFrame, a row for each gene
             `gene`, `p_value`, `q_value`, and `shift_factor_1`, ...: the weights of `group`, less
-            those of `reference`. Of several groups, it is the one that differs most.
+            those of `reference`. Of several groups, it is the one that differs most clearly.
+            The change that all genes share is in `comparison(...).overall`.
 
         Examples
         --------
@@ -552,8 +562,11 @@ class FISHFactor(BaseEstimator):
             replicate,
             covariates,
             reference=reference,
+            continuous=continuous,
             outlines=outlines,
             cells=cells,
+            work_dir=work_dir,
+            scheduler=scheduler,
         )
         for caution in found.cautions:
             warnings.warn(caution, UserWarning, stacklevel=2)
@@ -567,14 +580,19 @@ class FISHFactor(BaseEstimator):
         *,
         covariates: Sequence[str] | None = None,
         reference: object = None,
+        continuous: bool | None = None,
         outlines: OutlineInput = None,
         cells: CellChoice = None,
+        work_dir: str | PathLike[str] | None = None,
+        scheduler: Scheduler = None,
     ) -> pd.DataFrame:
         """Each group's weights, shrunk to `weights_`.
 
         Parameters
         ----------
-        molecules, by, replicate, covariates, reference, outlines, cells
+        molecules, by, replicate, covariates, reference, continuous, outlines, cells
+            As in `compare`.
+        work_dir, scheduler
             As in `compare`.
 
         Returns
@@ -587,8 +605,11 @@ class FISHFactor(BaseEstimator):
             replicate,
             covariates,
             reference=reference,
+            continuous=continuous,
             outlines=outlines,
             cells=cells,
+            work_dir=work_dir,
+            scheduler=scheduler,
         )
         return found.weights
 
@@ -600,27 +621,34 @@ class FISHFactor(BaseEstimator):
         covariates: Sequence[str] | None = None,
         *,
         reference: object = None,
+        continuous: bool | None = None,
         outlines: OutlineInput = None,
         cells: CellChoice = None,
+        work_dir: str | PathLike[str] | None = None,
+        scheduler: Scheduler = None,
     ) -> Comparison:
-        """`compare`, `group_weights` and the samples' shares, from one pass over the molecules.
+        """`compare`, `group_weights` and the change that all genes share, from one pass.
 
         Parameters
         ----------
-        molecules, by, replicate, covariates, reference, outlines, cells
+        molecules, by, replicate, covariates, reference, continuous, outlines, cells
+            As in `compare`.
+        work_dir, scheduler
             As in `compare`.
 
         Returns
         -------
         Comparison
-            With the `table` of `compare`, the `weights` of `group_weights`, and `shares`.
+            With the `table` of `compare`, the `weights` of `group_weights`, `overall` and `shares`.
         """
         covariates = () if covariates is None else covariates
-        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+        question = Question(by, replicate, covariates, reference, continuous)
+        # A distance may be to cells that are not chosen, so those are read too.
+        read, choose = (None, cell_filter(cells)) if question.distances else (cells, None)
+        selection = self._fitted_selection(read)
+        with self._store(molecules, outlines, selection, scheduler, work_dir) as store:
             factors = self.weights_.columns
-            return compare_groups(
-                store, self._params, factors, by, replicate, covariates, reference
-            )
+            return compare_groups(store, self._params, factors, self.cells_, question, choose)
 
     def sample_shares(
         self,
@@ -738,13 +766,18 @@ class FISHFactor(BaseEstimator):
 
     @contextmanager
     def _store(
-        self, molecules: MoleculesLike, outlines: OutlineInput, selection: Selection
+        self,
+        molecules: MoleculesLike,
+        outlines: OutlineInput,
+        selection: Selection,
+        scheduler: Scheduler = None,
+        work_dir: str | PathLike[str] | None = None,
     ) -> Iterator[CellStore]:
         """The molecules for a test or a comparison, which run on the CPU."""
         source = read_molecules(molecules, outlines=outlines)
         on_cpu = replace(selection, device="cpu")
         saved = getattr(self, "_spillover", None)
-        with open_backend(self.n_jobs) as backend:
+        with open_backend(self.n_jobs, scheduler, work_dir) as backend:
             yield open_store(
                 source, on_cpu, backend, self.spillover, seed_of(self.random_state), saved
             )

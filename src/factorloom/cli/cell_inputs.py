@@ -106,6 +106,9 @@ _QUOTED = r"""(?:'([^']*)'|"([^"]*)"|(NAME|\d+)|None)"""
 _PYTHON_WORDS = {
     "trust_outlines=True": "--trust-outlines",
     "file_names=": "--file-names ",
+    'replicate="cell"': "--replicate cell",
+    "continuous=True": "--continuous",
+    "continuous=False": "--groups",
     "dimensions=2": "--dimensions 2",
     "outlines=False": "--no-outlines",
     "or give outlines": "or give --outlines",

@@ -67,16 +67,21 @@ class Run:
         where: Settings = {"cells": self._cells, "work_dir": self.work, "scheduler": scheduler}
         self._write_fit(_load(saved, settings).project(self.molecules, **where))
 
-    def compare(self, saved: Path, settings: Settings, design: Settings) -> None:
+    def compare(
+        self, saved: Path, settings: Settings, design: Settings, scheduler: str | None
+    ) -> None:
         model = _load(saved, settings)
-        found = model.comparison(self.molecules, cells=self._cells, **design)
+        work = None if scheduler is None else self.work  # only a cluster needs a shared folder
+        where: Settings = {"cells": self._cells, "work_dir": work, "scheduler": scheduler}
+        found = model.comparison(self.molecules, **design, **where)
         table = found.table.sort_values("p_value", kind="stable")
         write_csv(table, self.folder / "comparison.csv", index=False)
+        write_csv(found.overall, self.folder / "overall.csv", index=False)
         write_csv(found.weights, self.folder / "group_weights.csv")
         if found.shares is not None:
             for factor in model.weights_:
                 write_csv(found.shares[factor], self.folder / f"shares_{factor}.csv")
-        say(*found.notes, *found.cautions, "", *comparison_findings(model, found))
+        say(*map(as_options, found.notes + found.cautions), "", *comparison_findings(model, found))
         fl.write_comparison_report(model, found, self.folder / "report.html", file="comparison.csv")
 
     def clean(

@@ -40,7 +40,7 @@ CLEAN_FILES = (
     "profiles.csv", "report.html",
 )  # fmt: skip
 COMPARISON_FILES = (
-    "comparison.csv", "group_weights.csv", "report.html",
+    "comparison.csv", "overall.csv", "group_weights.csv", "report.html",
     *(f"shares_factor_{k + 1}.csv" for k in range(MAX_FACTORS)),
 )  # fmt: skip
 
@@ -165,25 +165,36 @@ def project(
         start(threads, unassigned=spillover != "keep").project(model, settings, scheduler)
 
 
-@app.command(short_help="Test which genes lie otherwise in some groups of cells.")
+@app.command(short_help="Test what changes between groups of cells, or along a predictor.")
 @grouped
 def compare(
     model: SavedModel,
     inputs: Inputs,
     output: Output,
-    by: Annotated[str, option("COLUMN", "Each cell's group: a condition or a cell type.")],
+    by: Annotated[
+        str, option("COLUMN", "A condition, a cell type, a dose, area, or distance_to:TYPE.")
+    ],
     replicate: Annotated[
-        str | None, option("COLUMN", "Each cell's sample. Without it, cells are the unit.")
+        str | None,
+        option("COLUMN", "The unit, or cell. By default sample, if a group has several."),
     ] = None,
     covariates: Annotated[Texts, option("A,B", "Columns to adjust for, such as a batch.")] = None,
     reference: Annotated[
         str | None, option("GROUP", "Shifts are against it. By default, the first in sorted order.")
     ] = None,
+    continuous: Annotated[
+        bool | None,
+        typer.Option(
+            "--continuous/--groups", help="How to take numbers. By default, codes are groups."
+        ),
+    ] = None,
     spillover: ModelsSpill = None,
     threads: Threads = None,
+    scheduler: Scheduler = None,
+    work_dir: WorkDir = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Test each gene's weights for a difference between groups; write tables and a report.
+    """Test each gene, and all together, for a change of position; write tables and a report.
 
     Columns stand in the table of molecules, or in the sheet given with --cells. In tissue, `type`
     holds the cell types that the fit found.
@@ -193,10 +204,11 @@ def compare(
         "replicate": replicate,
         "covariates": split_names(covariates),
         "reference": reference,
+        "continuous": continuous,
     }
     settings = {"n_jobs": threads, "spillover": spillover}
-    with _running(inputs, output, COMPARISON_FILES, overwrite, [model], None) as start:
-        start(threads, unassigned=spillover != "keep").compare(model, settings, design)
+    with _running(inputs, output, COMPARISON_FILES, overwrite, [model], work_dir) as start:
+        start(threads, unassigned=spillover != "keep").compare(model, settings, design, scheduler)
 
 
 @contextmanager
@@ -218,6 +230,8 @@ def _running(
     work = results / _WORK
     if work_dir is not None:
         work = work_dir.expanduser() / f"{_WORK}-{zlib.crc32(bytes(results)):08x}"
+    if "model.h5" not in files:  # so that a comparison spares the work of an unfinished fit
+        work = work.with_name(f"{work.name}-compare")
 
     def start(threads: int | None, **wanted: bool) -> "Run":
         molecules = inputs.open()
@@ -226,9 +240,8 @@ def _running(
             from factorloom.cli.cell_work import Run
         return Run(molecules, inputs.where or [], folder, work)
 
-    resumed = work if "model.h5" in files else None
     try:
-        with results_in(output, files, overwrite, [*inputs.files, *others], resumed) as folder:
+        with results_in(output, files, overwrite, [*inputs.files, *others], work) as folder:
             yield start
     except InputError as error:
         error.args = (as_options(str(error)),)
