@@ -12,7 +12,7 @@ import pytest
 from threadpoolctl import threadpool_info
 
 import factorloom as fl
-from factorloom import backend
+from factorloom import backend, cluster
 from factorloom.cells.differential import shifts
 from factorloom.cli import cells as cell_commands
 from factorloom.cli.app import main
@@ -95,21 +95,21 @@ def test_workers_compare_groups_as_threads_do(dask, slide, reference, monkeypatc
 
 
 def test_a_worker_that_cannot_see_the_folder_says_so(dask, tmp_path):
-    with backend.open_cluster(dask[0], tmp_path) as opened:
+    with cluster.open_cluster(dask[0], tmp_path) as opened:
         opened.molecules.unlink()
         with pytest.raises(InputError, match="same path on every machine"):
             list(opened.run(abs, [1]))
 
 
 def test_another_version_is_refused_before_reading(dask, slide, monkeypatch):
-    monkeypatch.setattr(backend, "__version__", "0.0")
+    monkeypatch.setattr(cluster, "__version__", "0.0")
     with pytest.raises(InputError, match="same version everywhere"):
         fl.FISHFactor(2, max_iter=4).fit(slide.molecules.assign(x=None), scheduler=dask[0])
 
 
 def test_a_worker_without_factorloom_is_refused_however_late_it_joins(slide, tmp_path):
     with start(tmp_path, n_workers=1) as (client, _):
-        with backend.open_cluster(client, tmp_path) as opened:
+        with cluster.open_cluster(client, tmp_path) as opened:
             client.run(lambda: sys.modules.update({"factorloom.cluster": None}))
             with pytest.raises(InputError, match="joined late cannot import factorloom"):
                 list(opened.run(abs, [1]))
@@ -137,13 +137,13 @@ def test_workers_get_their_blas_threads_back(dask, tmp_path):
     client = dask[0]
     client.run(exec, "import scipy.linalg", {})
     before = client.run(blas_threads)
-    with backend.open_cluster(client, tmp_path) as opened:
+    with cluster.open_cluster(client, tmp_path) as opened:
         assert list(opened.run(blas_threads, range(4))) == [{1}] * 4
     assert client.run(blas_threads) == before
 
 
 def test_an_absent_scheduler_is_named(slide, monkeypatch):
-    monkeypatch.setattr(backend, "CONNECTING_SECONDS", 0.2)
+    monkeypatch.setattr(cluster, "CONNECTING_SECONDS", 0.2)
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"
