@@ -1,6 +1,6 @@
-"""Calibration, power and time of the gene tests and the comparisons of groups.
+"""Calibration, power and time of the comparisons of groups.
 
-Run it with any of: genes, groups, real, halves, sparse, overall, slopes, time. By default all.
+Run it with any of: groups, halves, sparse, overall, slopes, time. By default all.
 """
 
 import argparse
@@ -19,7 +19,6 @@ import factorloom as fl
 from factorloom.cells.experiments import (
     move_genes,
     move_into_nucleus,
-    repeat_detections,
     shuffle_genes,
     simulate_samples,
 )
@@ -39,30 +38,6 @@ def under(tables):
     p_values = pd.concat(tables)["p_value"].dropna()
     shares = (f"{(p_values < level).mean():.2%} under {level}" for level in (0.05, 0.001))
     return f"{', '.join(shares)}, of {len(p_values):,}"
-
-
-def genes(seeds):
-    for n_cells, n_genes, size in ((60, 100, 2000), (2000, 300, 100), (200, 5000, 100)):
-        molecules = fl.simulate_cells(n_cells, n_genes, molecules=size).molecules
-        shuffled = [shuffle_genes(molecules, seed) for seed in seeds]
-        print(f"{n_cells} cells of {size} molecules, {n_genes} genes")
-        print("  shuffled:", under(map(fl.test_genes, shuffled)))
-        twins = (repeat_detections(table, 2, 0.05, seed) for seed, table in enumerate(shuffled))
-        print("  and each detected three times:", under(map(fl.test_genes, twins)))
-    for pattern, share in (("nucleus", 0.15), ("edge", 0.25), ("focus", 0.3)):
-        weights = np.tile([1.0, 0], (100, 1))
-        weights[:10] = 1 - share, share
-        truth = {"patterns": ("uniform", pattern), "weights": weights, "abundance": np.ones(100)}
-        for n_cells, size in ((60, 2000), (1000, 100)):
-            drawn = (
-                fl.simulate_cells(n_cells, molecules=size, random_state=seed, **truth)
-                for seed in seeds[:5]
-            )
-            called = np.array([fl.test_genes(each.molecules)["q_value"] < 0.05 for each in drawn])
-            print(
-                f"{share:.0%} in the {pattern}, {n_cells} cells of {size}: found "
-                f"{called[:, :10].mean():.0%} of them, {called[:, 10:].mean():.1%} of the rest"
-            )
 
 
 def experiment(seed, n_moved=0, variation=0.0, abundance=False, new_pattern=False):
@@ -104,18 +79,6 @@ def groups(seeds):
             f"runs); {wrong.sum()} false calls, FDR {rate:.3f}"
             f"; unmoved genes: {under(table[n_moved:] for table in tables)}"
         )
-
-
-def real(seeds):
-    for name in REAL:
-        molecules, outlines = tidy(name)
-        table = fl.test_genes(molecules, outlines=outlines)
-        print(
-            f"{name}: {(table['q_value'] < 0.05).sum()} of {len(table)} genes have a pattern, "
-            f"first {', '.join(table.nsmallest(3, 'p_value')['gene'])}"
-        )
-        shuffled = (shuffle_genes(molecules, seed) for seed in seeds)
-        print("  shuffled:", under(fl.test_genes(each, outlines=outlines) for each in shuffled))
 
 
 def halves(seeds):
@@ -278,9 +241,7 @@ def time(seeds):
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part for part in (genes, groups, real, halves, sparse, overall, slopes, time)
-    }
+    parts = {part.__name__: part for part in (groups, halves, sparse, overall, slopes, time)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     parser.add_argument("--seeds", type=int, default=20)

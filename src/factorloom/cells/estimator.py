@@ -760,7 +760,8 @@ class FISHFactor(BaseEstimator):
         >>> list(fl.FISHFactor(2).fit(molecules).cell_gene_scores(molecules).columns)
         ['cell', 'gene', 'molecules', 'factor_1', 'factor_2', 'factor_1_sd', 'factor_2_sd']
         """
-        return self.cell_variation(molecules, outlines=outlines, cells=cells).scores
+        with self._store(molecules, outlines, self._fitted_selection(cells)) as store:
+            return states.cell_gene_scores(store, self._params, self.weights_sd_)
 
     def cell_variation(
         self, molecules: MoleculesLike, *, outlines: OutlineInput = None, cells: CellChoice = None

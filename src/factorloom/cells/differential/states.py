@@ -5,6 +5,7 @@ parts of a Gaussian mixture in those components, whose noise is known for each c
 is a component too, but one Gaussian fits it. Equation numbers refer to docs/cell-states.md.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
@@ -50,6 +51,9 @@ MOST_STATES = 10
 OUTLIERS, OUTLIER_VARIANCE = 0.02, 4
 # A state's weights are known no better than this, since its factors are fitted to its own cells.
 STATE_SD = 0.02
+
+# For each gene of each cell: the cell, the gene, its molecules, its weights and their variances.
+Scored = tuple[Integers, Integers, Integers, Floats, Floats]
 
 
 @dataclass(frozen=True)
@@ -376,17 +380,58 @@ def _state_weights(
     return on_simplex(weights + shrunk @ basis), chdtrc((n_states - 1) * size, statistic)
 
 
+def cell_gene_scores(
+    store: CellStore, params: GlobalParams, weights_sd: pd.DataFrame
+) -> pd.DataFrame:
+    measured = Measured.of(store, params)
+    variation = Variation.of(measured.sample, measured.params.weights)
+    parts = measured.map(partial(_score_pairs, variation))
+    return _score_table(parts, store, measured, weights_sd)
+
+
 def cell_variation(
     store: CellStore, params: GlobalParams, weights_sd: pd.DataFrame, seed: int
 ) -> CellVariation:
     measured, factors = Measured.of(store, params), weights_sd.columns
     variation = Variation.of(measured.sample, measured.params.weights)
     components = Components.of(measured.sample, variation, seed)
-    parts = measured.map(partial(_score_cells, variation, components))
-    rows, places, cell, gene, molecules, shares, variances = map(
-        np.concatenate, zip(*parts, strict=True)
+    parts = measured.map(partial(_score_and_place, variation, components))
+    scored, rows, positions = zip(*parts, strict=True)
+
+    # Positions are scaled by their loadings, so that distances are those between cells' weights.
+    places = np.concatenate(positions) * np.linalg.norm(components.loadings, axis=(0, 1))
+    names = pd.Index([f"component_{at + 1}" for at in range(places.shape[1])])
+    return CellVariation(
+        _score_table(scored, store, measured, weights_sd),
+        variation.table(store.genes, factors, measured.kept),
+        _by_cell(store, np.concatenate(rows), places, names),
+        components.n_clear,
+        measured.notes(factors),
     )
 
+
+def _score_pairs(variation: Variation, pairs: Pairs) -> Scored:
+    shares, variances = variation.shrunk(pairs)
+    return (
+        np.repeat(pairs.cells, pairs.lengths).astype(np.int32),
+        pairs.gene.astype(np.int32),
+        pairs.molecules.astype(np.int32),
+        shares.astype(np.float32),
+        variances.astype(np.float32),
+    )
+
+
+def _score_and_place(
+    variation: Variation, components: Components, pairs: Pairs
+) -> tuple[Scored, Integers, Floats]:
+    return _score_pairs(variation, pairs), pairs.cells, components.positions(pairs).standard()[0]
+
+
+def _score_table(
+    parts: Iterable[Scored], store: CellStore, measured: Measured, weights_sd: pd.DataFrame
+) -> pd.DataFrame:
+    factors = weights_sd.columns
+    cell, gene, molecules, shares, variances = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(cell, kind="stable")
     gene = gene[order]
     scores = pd.DataFrame(
@@ -402,33 +447,7 @@ def cell_variation(
         of_gene = weights_sd[factor].to_numpy(np.float32)[gene]
         scores[factor] = shares[order, at]
         scores[f"{factor}_sd"] = np.sqrt(variances[order, at] + of_gene**2)
-
-    # Positions are scaled by their loadings, so that distances are those between cells' weights.
-    places = places * np.linalg.norm(components.loadings, axis=(0, 1))
-    names = pd.Index([f"component_{at + 1}" for at in range(places.shape[1])])
-    return CellVariation(
-        scores,
-        variation.table(store.genes, factors, measured.kept),
-        _by_cell(store, rows, places, names),
-        components.n_clear,
-        measured.notes(factors),
-    )
-
-
-def _score_cells(
-    variation: Variation, components: Components, pairs: Pairs
-) -> tuple[Integers, Floats, Integers, Integers, Integers, Floats, Floats]:
-    """The cells and their positions; and each pair's cell, gene, molecules, weights, variances."""
-    shares, variances = variation.shrunk(pairs)
-    return (
-        pairs.cells,
-        components.positions(pairs).standard()[0],
-        np.repeat(pairs.cells, pairs.lengths).astype(np.int32),
-        pairs.gene.astype(np.int32),
-        pairs.molecules.astype(np.int32),
-        shares.astype(np.float32),
-        variances.astype(np.float32),
-    )
+    return scores
 
 
 def _by_cell(store: CellStore, rows: Integers, values: Floats, columns: pd.Index) -> pd.DataFrame:
