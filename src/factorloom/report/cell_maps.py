@@ -257,7 +257,7 @@ def _count_in_cells(model: FISHFactor, source: Molecules, gene: str) -> pd.DataF
         every += np.bincount(batch.cell, minlength=len(names))
         own += np.bincount(batch.cell[wanted[batch.gene]], minlength=len(names))
     # Where samples share ids, the fit named each cell <sample>:<id>.
-    in_sample = source.cell_table["sample"].astype(str) + ":" + names
+    in_sample = source.cell_table["sample"].to_numpy(object) + ":" + names.to_numpy(object)
     labels = names.where(names.isin(model.cells_.index), in_sample)
     counts = pd.DataFrame({"code": np.arange(len(names)), "all": every, "own": own}, labels)
     counts = counts[labels.isin(model.cells_.index) & (every > 0)]

@@ -256,7 +256,7 @@ def _parts_are_cells(points: pd.DataFrame, values: np.ndarray, name: str) -> boo
     if is_group and 2 * len(second) > len(first):  # a field's border cuts only a few cells
         return True
     pairs = first[first["n"] >= _FEWEST].join(
-        second[second["n"] >= _FEWEST], None, "inner", "", "2"
+        second[second["n"] >= _FEWEST].add_suffix("2"), how="inner"
     )
     if pairs.empty:
         return False
