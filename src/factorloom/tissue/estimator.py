@@ -22,7 +22,7 @@ from factorloom.io.molecules.reader import MoleculesLike, read_molecules
 from factorloom.io.molecules.sources import GivenOutlines
 from factorloom.io.studies.columns import find_columns
 from factorloom.labels import NO_LABEL
-from factorloom.parallel import helper_threads, seed_of
+from factorloom.parallel import in_background, seed_of
 from factorloom.streaming import HeldMolecules, hold
 from factorloom.tissue import cleaning
 from factorloom.tissue.cleaning import MOST_TYPES, SectionModel, model_section
@@ -258,11 +258,10 @@ class Spillover(BaseEstimator):
             wanted = n_types if saved is None else None
             model, section = model_section(held, seed, n_types=wanted, labels=labels, saved=saved)
             judged = SectionOrigins.of(held, model, section)
-            with helper_threads(self.n_jobs, 1) as pool:
-                writing = write_to and pool.submit(write_molecules, judged, write_to)
+            with in_background(self.n_jobs, 1) as start:
+                if write_to:
+                    start(write_molecules, judged, write_to)
                 summary = summarise(judged)
-                if writing:
-                    writing.result()
         with suppress(AttributeError):
             del self.counts_
         self._model, self.judged_ = model, model.judged
